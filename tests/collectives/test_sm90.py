@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support.sm90 import compile_for_sm90
+from support.sm90 import compile_for_sm90, polls
 
 
 def compile_each_kernel():
@@ -24,8 +24,17 @@ def compile_each_kernel():
 
 
 @pytest.fixture(scope="module")
-def ptx():
-    return {kernel.name: kernel.ptx for kernel in compile_for_sm90(compile_each_kernel)}
+def kernels():
+    return {kernel.name: kernel for kernel in compile_for_sm90(compile_each_kernel)}
+
+
+@pytest.fixture
+def ptx(kernels):
+    return {name: kernel.ptx for name, kernel in kernels.items()}
+
+
+def test_a_poll_loads_all_ranks_packets_in_one_round_trip(kernels):
+    assert [polls(kernels[name]) for name in ("allpair_packet", "nvls_packet", "packet")] == [[4], [4], [4, 4]]
 
 
 def test_every_ordered_access_has_system_scope(ptx):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.sm90 import compile_for_sm90
+from support.sm90 import compile_for_sm90, polls
 
 
 def compile_each_kernel():
@@ -27,10 +27,19 @@ def compile_each_kernel():
 
 
 @pytest.fixture(scope="module")
-def ptx():
-    kernels = {kernel.name: kernel.ptx for kernel in compile_for_sm90(compile_each_kernel)}
+def kernels():
+    kernels = {kernel.name: kernel for kernel in compile_for_sm90(compile_each_kernel)}
     assert len(kernels) == 5
     return kernels
+
+
+@pytest.fixture
+def ptx(kernels):
+    return {name: kernel.ptx for name, kernel in kernels.items()}
+
+
+def test_a_poll_loads_all_packets_in_one_round_trip(kernels):
+    assert [len(polls(kernels[name])) for name in ("product_in_packets", "norm_in_packets")] == [1, 1]
 
 
 def test_products_use_the_matrix_units_and_copy_ahead(ptx):

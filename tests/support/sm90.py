@@ -1,10 +1,11 @@
 """Compiles Triton kernels for sm_90 without a GPU.
 
 `compile_for_sm90(function)` calls `function()` in a fresh process where every launch, on CPU tensors, compiles instead
-of running. It returns each compiled kernel's name, PTX and shared memory.
+of running. It returns each compiled kernel's name, PTX, binary and shared memory.
 """
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,24 @@ def compile_for_sm90(function):
     for kernel in kernels:
         assert kernel.shared <= SHARED_MEMORY, f"{kernel.name} needs {kernel.shared} bytes of shared memory"
     return kernels
+
+
+def polls(kernel):
+    """For each wait in the machine code for packets to be loaded, how many loads it waits for."""
+    from triton import knobs
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.cubin)
+        code = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+    counts, loading = [], set()
+    for instruction in re.findall(r"/\*[0-9a-f]{4,}\*/(.*);", code):
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", instruction)]
+        if loading.intersection(registers):
+            counts.append(len(loading) // 4)
+            loading.clear()
+        if "LDG.E.128.STRONG.SYS" in instruction:
+            loading.update(range(registers[0], registers[0] + 4))
+    return counts
 
 
 def dumps_by_value(function):
@@ -54,7 +73,7 @@ def compile_instead_of_running():
     def compile_only(self, *args, grid, warmup, **options):
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         compiled[kernel.hash] = SimpleNamespace(
-            name=kernel.name, ptx=kernel.asm.get("ptx"), shared=kernel.metadata.shared
+            name=kernel.name, ptx=kernel.asm.get("ptx"), cubin=kernel.kernel, shared=kernel.metadata.shared
         )
         return kernel
 

@@ -229,15 +229,6 @@ def multicast_packets(call, addresses, words, mask):
 
 
 @device_function
-def get_packets(call, addresses, mask):
-    """One look at packets: their words, and where they are still to come."""
-    low, high = load_pair(addresses, mask)
-    tag = (_packet_tag(call) >> 32).to(tl.int32)
-    missing = ((low >> 32).to(tl.int32) != tag) | ((high >> 32).to(tl.int32) != tag)
-    return _low_half(low) | (high << 32), missing & mask
-
-
-@device_function
 def collect(call, addresses, spacing, mask, ok, SIZE: tl.constexpr, own=None):
     """Wait for the packets of every rank, `spacing` bytes apart, and agree in the same polls.
 
@@ -245,17 +236,24 @@ def collect(call, addresses, spacing, mask, ok, SIZE: tl.constexpr, own=None):
     A rank that gives its `own` words has sent itself none.
     """
     peers = tl.arange(0, addresses.shape[0])
-    words = ()
-    for _ in tl.static_range(SIZE):
+    words, awaited = (), ()
+    for source in tl.static_range(SIZE):
         words += (tl.zeros_like(addresses),)
+        awaited += (mask & ((call.rank != source) | (own is None)),)
     late, watch = call.size * 0, new_watch()
     while ok & (late < SIZE):
         theirs = load_relaxed(window(call, call.rank) + _header(call, peers), peers < SIZE)
-        missing = tl.where(theirs == _own_header(call), SIZE, peers)
-        seen = ()
+        pairs, seen = (), ()
         for peer in tl.static_range(SIZE):
-            word, absent = get_packets(call, addresses + peer * spacing, mask & ((call.rank != peer) | (own is None)))
-            missing = tl.where(absent, peer, missing)
+            pairs += (load_pair(addresses + peer * spacing, awaited[peer]),)
+        # This load never runs and gives 0, but whatever uses it must follow the loads above. Otherwise the assembler
+        # checks each packet before it loads the next, and a poll takes a round trip for each.
+        zero = load_relaxed(call.base, call.size < 0)
+        tag = (_packet_tag(call) >> 32 | zero).to(tl.int32)
+        missing = tl.where(theirs == (_own_header(call) | zero), SIZE, peers)
+        for peer in tl.static_range(SIZE):
+            word, absent = _unpack(pairs[peer], tag)
+            missing = tl.where(absent & awaited[peer], peer, missing)
             seen += (word,)
         words = seen
         late = tl.min(missing, 0)
@@ -418,6 +416,13 @@ def _low_half(words):
 def _packet_tag(call):
     """The upper half of a packet. It is never 0, and returns only after 2^31 calls."""
     return (call.number | (tl.full([], 1, tl.int64) << 31)) << 32
+
+
+@device_function
+def _unpack(pair, tag):
+    """The word in two packets, and whether either lacks the tag."""
+    low, high = pair
+    return _low_half(low) | (high << 32), ((low >> 32).to(tl.int32) != tag) | ((high >> 32).to(tl.int32) != tag)
 
 
 @device_function
