@@ -154,5 +154,5 @@ def _group_advice(group: Group) -> Iterator[str]:
         yield "The GPUs can't map each other's memory. Check `nvidia-smi topo -p2p r`, and the IOMMU and ACS settings."
     if getattr(link, "crowded", False):
         yield "There are more ranks than cores, so waits sleep instead of spinning. Use fewer ranks for speed."
-    if group.device.type == "cuda" and len({card.gpu for card in topology.cards}) < group.size and not mps.is_running():
+    if topology.shares_a_gpu() and not mps.is_running():
         yield "Ranks that share a GPU take turns, at about 2 ms a wait. Add --mps to let them run at once."

@@ -70,6 +70,11 @@ class Topology:
     def island_of(self, rank: int) -> list[int]:
         return next(island for island in self.islands if rank in island)
 
+    def shares_a_gpu(self) -> bool:
+        """Whether any two ranks are on one GPU."""
+        gpus = [card.gpu for card in self.cards if card.gpu]
+        return len(set(gpus)) < len(gpus)
+
     def has_distinct_gpus(self) -> bool:
         return all(card.gpu for card in self.cards) and len({(c.gpu, c.nccl_host) for c in self.cards}) == len(
             self.cards

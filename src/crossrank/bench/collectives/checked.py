@@ -59,14 +59,8 @@ def conditions(group: Group) -> str:
     """What a reader must know of figures from CUDA ranks."""
     if not hasattr(link := group._island.link, "num_blocks"):
         return ""
-    sharing = (
-        "The ranks share a GPU, so this shows the protocol's cost and not a link's. " if share_a_gpu(group) else ""
-    )
-    return f"{sharing}In CUDA graphs, on at most {link.num_blocks} blocks a rank."
-
-
-def share_a_gpu(group: Group) -> bool:
-    return len({card.gpu for card in group._topology.cards}) < group.size
+    sharing = "The ranks share a GPU, so this shows the protocol's cost and not a link's. "
+    return f"{sharing * group._topology.shares_a_gpu()}In CUDA graphs, on at most {link.num_blocks} blocks a rank."
 
 
 @functools.cache

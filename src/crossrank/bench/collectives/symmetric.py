@@ -22,7 +22,7 @@ _WARM_CALLS, _HOST_CALLS = 100, 400  # fewer than the launch queue holds, so tha
 def tables(group: Group, options: Options) -> list[Table]:
     if group.size == 1:
         raise ValueError("PyTorch's symmetric memory needs at least 2 ranks")
-    if checked.share_a_gpu(group) and not mps.is_running():
+    if group._topology.shares_a_gpu() and not mps.is_running():
         raise ValueError("ranks that share a GPU take turns of about 2 ms unless they run under MPS: add --mps")
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     copy_rate = timing.gather(timing.copy_rate(group.device) if group.rank == 0 else None, group)[0]
@@ -33,8 +33,9 @@ def tables(group: Group, options: Options) -> list[Table]:
 def _compare(group: Group, options: Options, copy_rate: float) -> list[Table]:
     from torch.distributed import _symmetric_memory
 
+    sharing = group._topology.shares_a_gpu()
     # PyTorch's waits have no bound, and its 64 MiB all-reduce never ends when 8 ranks share a GPU.
-    sizes = _SIZES[:2] if options.quick else _SIZES[:3] if group.size > 4 and checked.share_a_gpu(group) else _SIZES
+    sizes = _SIZES[:2] if options.quick else _SIZES[:3] if group.size > 4 and sharing else _SIZES
     ours = checked.buffers(group, _SIZES[-1])
     theirs = _symmetric_memory.empty(_SIZES[-1], dtype=torch.uint8, device=group.device)
     peers = dist.distributed_c10d._get_default_group()
@@ -56,7 +57,7 @@ def _compare(group: Group, options: Options, copy_rate: float) -> list[Table]:
         rows = []
         for size in sizes:
             times = timing.compare(candidates(size), group, seconds=options.seconds)
-            floor = 2 * group.size * size / copy_rate if checked.share_a_gpu(group) and size == _SIZES[-1] else None
+            floor = 2 * group.size * size / copy_rate if sharing and size == _SIZES[-1] else None
             peer_times = {name: times[name] for name in operators}
             rows += [Row(f"{byte_size(size)}, {kind}", times[kind], peer_times, floor) for kind in ours]
         title = f"float32 all_reduce against PyTorch's symmetric memory, {group.size} ranks"
