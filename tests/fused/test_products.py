@@ -78,6 +78,23 @@ def test_at_a_model_s_shapes(ranks, size, m):
         ranks(size, check_gathering, BF16, m // size, 2048, 2048, "fused")
 
 
+def gather_then_scatter(group, partials):
+    """The scatter's waiting blocks must not keep a late rank's gathered product from starting."""
+    a, eye = draw(group, BF16, [(1024, 2048)] * group.size), torch.eye(2048, dtype=BF16, device=group.device)
+    for _ in range(20):
+        joined = fused.all_gather_matmul(a[group.rank], eye, group)
+        share = fused.matmul_reduce_scatter(joined, eye, group, partials=partials)
+    assert_equal(share, a[group.rank] * group.size)
+
+
+@pytest.mark.gpu
+@only_triton
+@pytest.mark.parametrize("size", [4, 8])
+@pytest.mark.parametrize("partials", [F32, BF16], ids=str)
+def test_the_defaults_of_a_large_layer(ranks, size, partials):
+    ranks(size, gather_then_scatter, partials)
+
+
 def write_into_outputs(group, m, n, algorithm):
     a, b = operands(group, BF16, m, 16, n, exact=True)
     mine, options = (a[group.rank], b[group.rank], group), {"partials": BF16, "algorithm": algorithm}
@@ -110,8 +127,9 @@ def against_float64(group, dtype, m):
     torch.testing.assert_close(share.double(), exact.tensor_split(group.size)[group.rank], **tolerance)
     assert_equal(fused.matmul_all_reduce(a[group.rank], b[group.rank], group), total)
     rows = draw(group, dtype, [(m, 40)] * group.size)
-    joined = fused.all_gather_matmul(rows[group.rank], b[0], group)
-    torch.testing.assert_close(joined.double(), torch.cat(rows).double() @ b[0].double(), **tolerance)
+    for algorithm in None, "fused":
+        joined = fused.all_gather_matmul(rows[group.rank], b[0], group, algorithm=algorithm)
+        torch.testing.assert_close(joined.double(), torch.cat(rows).double() @ b[0].double(), **tolerance)
     return total.cpu()
 
 

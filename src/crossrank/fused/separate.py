@@ -32,10 +32,10 @@ def prepare_reduction(group: Group, call: Reduction) -> ProductPlan:
 
     def sum_for(height: int) -> Plan:
         num_bytes = height * call.n * call.partials.itemsize
-        plan = (_reduce_scatter if call.scatter else _all_reduce)(group, call.text, call.partials, num_bytes)
-        return _after_products(group, call.text, plan)
+        return (_reduce_scatter if call.scatter else _all_reduce)(group, call.text, call.partials, num_bytes)
 
     sums = {height: sum_for(height) for height in map(len, chunks)}
+    await_products = _product_barrier(group, call.text)
     shares = [share_of_rows(call.m, owner, num_owners) for owner in range(num_owners)]
 
     def rows_of(a: Tensor, chunk: range) -> Tensor:
@@ -56,6 +56,7 @@ def prepare_reduction(group: Group, call: Reduction) -> ProductPlan:
             return partial, functools.partial(multiply, rows_of(a, chunk), b, partial)
 
         def finish(chunk: range, partial: Tensor) -> None:
+            await_products()
             rows = out[chunk.start : chunk.stop]
             if rows.dtype == partial.dtype and len(rows) == len(chunk):
                 return sums[len(chunk)](partial, rows)
@@ -77,14 +78,13 @@ def prepare_reduction(group: Group, call: Reduction) -> ProductPlan:
 def prepare_gathering(group: Group, call: Gathering) -> ProductPlan:
     row_bytes = call.k * call.dtype.itemsize
     chunks = _chunks(group, call.m, group.size, row_bytes)
-    gathers = {
-        height: _after_products(group, call.text, _all_gather(group, call.text, call.dtype, height * row_bytes))
-        for height in map(len, chunks)
-    }
+    gathers = {height: _all_gather(group, call.text, call.dtype, height * row_bytes) for height in map(len, chunks)}
+    await_products = _product_barrier(group, call.text)
 
     def run(a: Tensor, b: Tensor, out: Tensor) -> None:
         def gather(chunk: range) -> Tensor:
             rows = a.new_empty(group.size * len(chunk), call.k)
+            await_products()
             gathers[len(chunk)](a[chunk.start : chunk.stop].contiguous(), rows)
             return rows
 
@@ -99,6 +99,7 @@ def prepare_gathering(group: Group, call: Gathering) -> ProductPlan:
             with _beside(functools.partial(product, chunk, rows), group, call.text):
                 rows = gather(following)
         product(chunks[-1], rows)
+        await_products()
 
     return run if len(chunks) == 1 else functools.partial(tape.call, run)
 
@@ -123,21 +124,15 @@ def _chunks(group: Group, num_rows: int, num_owners: int, row_bytes: int) -> lis
     return [range(start, min(start + height, num_rows)) for start in range(0, num_rows, height)]
 
 
-def _after_products(group: Group, text: str, plan: Plan) -> Plan:
-    """Where ranks share a GPU, a collective first waits in one block until every rank's product has ended.
+def _product_barrier(group: Group, text: str) -> Callable[[], None]:
+    """Where ranks share a GPU, this waits in one block until every rank's product has ended. Elsewhere it does nothing.
 
     Some of cuBLAS's kernels need a cluster of free multiprocessors, which early ranks' waiting blocks can deny them.
     """
     island = group._island
     if group.device.type != "cuda" or not island.link.shares_a_gpu:  # type: ignore[union-attr]
-        return plan
-    signature = island.sign(text)
-
-    def run(x: Tensor, out: Tensor) -> None:
-        island.link.barrier(signature)
-        plan(x, out)
-
-    return run
+        return lambda: None
+    return functools.partial(island.link.barrier, island.sign(text))
 
 
 def _all_reduce(group: Group, text: str, dtype: torch.dtype, num_bytes: int) -> Plan:

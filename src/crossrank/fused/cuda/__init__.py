@@ -42,6 +42,8 @@ def prepare_reduction(link: CudaLink, signature: int, call: Reduction) -> Produc
 
 
 def prepare_gathering(link: CudaLink, signature: int, call: Gathering) -> ProductPlan | None:
+    if call.algorithm is None and link.shares_a_gpu:  # there is no link's time to hide, and each launch reads b again
+        return None
     m, k, text = call.m, call.k, call.text
     launch_for = _launches(link, product_in_ring, link.multiprocessors, call.dtype, call.dtype)
 

@@ -27,14 +27,14 @@ def for_packets(call: Reduction, size: int, multiprocessors: int) -> Tile | None
     num_bytes = call.m * triton.cdiv(call.n, n) * n * call.partials.itemsize
     if call.scatter or m > _MOST_PACKET_ROWS or not _fit_packets(num_bytes, size):
         return None
-    k = (128 if m + n > 96 else 256) * 2 // call.dtype.itemsize
-    num_warps = 8 if 2 * num_words * size > _MOST_POLLED_WORDS else min(num_words // 32, 4)
-    return Tile(m, n, k, num_warps, 6 if m + n > 96 else 5)
+    k, num_stages = (128, 6) if m + n > 96 else (128, 8) if n == 64 else (256, 5)
+    num_warps = 8 if 2 * num_words * size > _MOST_POLLED_WORDS or (m, n) == (64, 32) else min(num_words // 32, 4)
+    return Tile(m, n, k * 2 // call.dtype.itemsize, num_warps, num_stages)
 
 
 def suits_library(call: Reduction) -> bool:
     """Where ranks share a GPU there is no link's time to hide, and cuBLAS's faster product decides."""
-    return not call.scatter and call.partials.itemsize == 2 and call.m * call.n >= _LEAST_LIBRARY_ELEMENTS
+    return call.partials.itemsize == 2 and call.m * call.n >= _LEAST_LIBRARY_ELEMENTS
 
 
 def for_stripes(call: Reduction, size: int, multiprocessors: int) -> Tile:
