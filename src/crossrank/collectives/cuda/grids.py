@@ -17,7 +17,7 @@ class Grid(NamedTuple):
 def for_packets(nbytes: int, tiles_at_once: int, num_blocks: int, multiprocessors: int) -> Grid:
     """A block for each multiprocessor at most: two would spread out and keep a late peer's larger kernels off them."""
     most = min(2 * num_blocks, multiprocessors)
-    warps = 16 if nbytes > most * tiles_at_once * 2048 else 8
+    warps = min(max(triton.next_power_of_2(triton.cdiv(nbytes, most * tiles_at_once * 256)), 4), 16)
     block = 2048 // triton.next_power_of_2(tiles_at_once) if target.INTERPRETED else 32 * warps
     block = max(block, 64)
     return Grid(_clamp(triton.cdiv(nbytes, tiles_at_once * block * 8), most), warps, block)
