@@ -66,6 +66,13 @@ def test_a_row_that_overflowed_is_marked(backend, sampling):
     assert choose(sampling, logits, random_draws(4), backend.device).tolist() == [-1, -1, -1, 2]
 
 
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_greedy_sees_an_overflow_in_any_block(backend, value):
+    logits = torch.zeros(4, 17_001)
+    logits[[0, 1, 2], [0, 9000, 17_000]], logits[3, :9000] = value, -torch.inf
+    assert choose(Sampling(), logits, torch.zeros(4), backend.device).tolist() == [-1, -1, -1, 9000]
+
+
 def test_draws_are_uniform_and_depend_on_seed_request_and_position():
     draws = [Sampling(1.0, seed=s).draw(r, p) for s in range(10) for r in range(10) for p in range(10)]
     assert len(set(draws)) == 1000
@@ -80,4 +87,4 @@ def launch_both():
 
 def test_the_kernels_compile_with_wide_loads():
     kernels = compile_for_sm90(launch_both)
-    assert len(kernels) == 2 and all("cp.async.cg" in k.ptx or "ld.global.v4" in k.ptx for k in kernels)
+    assert len(kernels) == 3 and all("cp.async.cg" in k.ptx or "ld.global.v4" in k.ptx for k in kernels)

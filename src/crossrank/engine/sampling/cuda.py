@@ -1,10 +1,11 @@
-"""One program a row, which passes over it several times while it stays in L2."""
+"""A greedy choice takes each block's maximum first. A sample is one program a row, which passes over it in L2."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from crossrank.engine import sampling
+from crossrank.kernels.cuda import await_inputs, early_start
 
 _MASS_OF_BEST = tl.constexpr(sampling.MASS_OF_BEST)
 _NUM_DRAWS = tl.constexpr(1 << sampling.DRAW_BITS)
@@ -12,7 +13,10 @@ _REDRAW_FACTOR, _REDRAW_TERM = tl.constexpr(sampling.REDRAW_FACTOR), tl.constexp
 
 
 def choose_best(logits: Tensor, slots: Tensor, tokens: Tensor) -> None:
-    _choose_best[(len(logits),)](logits, logits.stride(0), logits.shape[1], slots, tokens, **_tile(logits))
+    (num_rows, size), options = logits.shape, _tile(logits) | early_start(logits)
+    maxima = logits.new_empty(num_rows, triton.cdiv(size, options["BLOCK"]))
+    _find_maxima[maxima.shape](logits, logits.stride(0), size, maxima, **options)
+    _choose_best[(num_rows,)](logits, logits.stride(0), size, maxima, slots, tokens, **options)
 
 
 def sample(logits: Tensor, sharpness: float, top_p: float, draws: Tensor, slots: Tensor, tokens: Tensor) -> None:
@@ -27,10 +31,22 @@ def _tile(logits: Tensor) -> dict[str, int]:
 
 
 @triton.jit
-def _choose_best(logits_ptr, stride, size, slots_ptr, tokens_ptr, BLOCK: tl.constexpr):
-    row = tl.program_id(0).to(tl.int64)
-    _, token = _find_best(logits_ptr + row * stride, size, BLOCK)
-    tl.store(tokens_ptr + tl.load(slots_ptr + row), token)
+def _find_maxima(logits_ptr, stride, size, maxima_ptr, BLOCK: tl.constexpr):
+    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    await_inputs()
+    logits = _load_logits(logits_ptr + row * stride, block * BLOCK, size, BLOCK)
+    tl.store(maxima_ptr + row * tl.num_programs(1) + block, tl.max(logits))
+
+
+@triton.jit
+def _choose_best(logits_ptr, stride, size, maxima_ptr, slots_ptr, tokens_ptr, BLOCK: tl.constexpr):
+    row, num_blocks = tl.program_id(0).to(tl.int64), (size + BLOCK - 1) // BLOCK
+    await_inputs()
+    best, block = _find_best(maxima_ptr + row * num_blocks, num_blocks, 64)
+    start = tl.maximum(block, 0) * BLOCK
+    logits = _load_logits(logits_ptr + row * stride, start, size, BLOCK)
+    token = start + tl.min(tl.where(logits == best, tl.arange(0, BLOCK), BLOCK))
+    tl.store(tokens_ptr + tl.load(slots_ptr + row), tl.where(block < 0, -1, token))
 
 
 @triton.jit
@@ -59,13 +75,20 @@ def _find_best(row_ptr, size, BLOCK: tl.constexpr):
     lanes = tl.arange(0, BLOCK)
     bests, starts = tl.full([BLOCK], float("-inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
     for start in tl.range(0, size, BLOCK, num_stages=3):
-        logits = tl.load(row_ptr + start + lanes, start + lanes < size, float("-inf"))
-        logits = tl.where(logits == logits, logits, float("inf"))
+        logits = _load_logits(row_ptr, start, size, BLOCK)
         starts = tl.where(logits > bests, start, starts)
         bests = tl.maximum(bests, logits)
     best = tl.max(bests)
     token = tl.min(tl.where(bests == best, starts + lanes, size))
     return best, tl.where(tl.abs(best) < float("inf"), token, -1)
+
+
+@triton.jit
+def _load_logits(row_ptr, start, size, BLOCK: tl.constexpr):
+    """NaN reads as infinity."""
+    tokens = start + tl.arange(0, BLOCK)
+    logits = tl.load(row_ptr + tokens, tokens < size, float("-inf"))
+    return tl.where(logits == logits, logits, float("inf"))
 
 
 @triton.jit
