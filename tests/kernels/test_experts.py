@@ -70,6 +70,19 @@ def test_model_shapes_repeat_their_bits():
         assert all(torch.equal(kernels.routed_experts(*args), out) for _ in range(5))
 
 
+@pytest.mark.gpu
+def test_weights_that_the_kernel_ahead_is_still_writing_are_awaited():
+    x, w13, w2, ids, weights = layer(Tensors(TRITON), 1, 9, 40, 2048, 512)
+    late, everyone, graph = w2.clone(), torch.arange(40, dtype=torch.int32, device=x.device), torch.cuda.CUDAGraph()
+    expected = kernels.routed_experts(x, w13, kernels.gather_weights(w2, everyone, out=late), ids, weights)
+    with torch.cuda.graph(graph):
+        out = kernels.routed_experts(x, w13, kernels.gather_weights(w2, everyone, out=late), ids, weights)
+    for _ in range(20):
+        late.fill_(torch.nan)
+        graph.replay()
+        assert torch.equal(out, expected)
+
+
 @each_dtype
 def test_gather_weights(backend, dtype):
     make = Tensors(backend, dtype)

@@ -34,7 +34,7 @@ def _launch(
     _norm[(triton.cdiv(num_rows, rows),)](
         x, residual, gate, weight, out, *strides, num_rows, eps, offset,
         HEADS=x.shape[1] if x.ndim == 3 else 1, WIDTH=width, ROWS=rows, BLOCK=block,
-        num_warps=min(rows * block // 512, 16), **early_start(x),
+        num_warps=min(rows * block // 256, 16), **early_start(x),
     )  # fmt: skip
 
 
