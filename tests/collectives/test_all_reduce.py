@@ -21,6 +21,7 @@ def follow_rules(group, cases, count):
         assert_same_bits(result, reference.all_reduce(xs, rule.op, **options), rule.src, f"{rule} by {algorithm}")
 
 
+@pytest.mark.timeout(900)  # on a GPU, the first run compiles a kernel for each case
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 8])
 def test_every_algorithm_type_and_accumulator_follows_the_rule(ranks, backend, size):
     if backend.name == "numba":

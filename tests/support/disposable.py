@@ -1,8 +1,11 @@
 """Ranks that a test may kill or stop. They are forks of one warm process, so they start in milliseconds."""
 
 import os
+import subprocess
+import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 import torch
@@ -22,14 +25,25 @@ def attempt(backend, size, function, *args):
 
 
 def in_nursery(function, *args):
-    """`function(*args)` in a process that may fork: it has one thread for computing, and has never used CUDA."""
+    """`function(*args)` in a process that may fork: it has one thread for computing, and no CUDA context."""
     variables = {"OMP_NUM_THREADS": "1", "NURSERY": "1"}
     return ranks.run(CPU, 1, _warm_and_call, ranks.send_by_value(function), args, env=variables)[0]
 
 
 def command(*words, env=None):
     """The exit status and the output of `crossrank WORDS...`."""
-    return in_nursery(_command, [str(word) for word in words], env)
+    words = [str(word) for word in words]
+    if not torch.cuda.is_available():
+        return in_nursery(_command, words, env)
+    # Asking that question starts the driver, in the nursery too, and a fork of it then can't use the GPU.
+    done = subprocess.run(
+        [sys.executable, "-m", "crossrank", *words],
+        env={**os.environ, **(env or {})},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    return done.returncode, done.stdout
 
 
 def is_alive(pid):
@@ -59,6 +73,8 @@ def _command(words, env):
                 os.dup2(output.fileno(), 1), os.dup2(output.fileno(), 2)
                 os.environ.update(env or {})
                 status = cli.main(words)
+            except Exception:
+                traceback.print_exc()
             finally:
                 lifeline.leave(status)
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
