@@ -70,7 +70,8 @@ def _versions() -> Iterator[str]:
     yield f"Python {platform.python_version()} on {platform.platform()}"
     for package in _PACKAGES:
         try:
-            yield f"{package} {importlib.metadata.version(package)}"
+            # PyTorch's own string names its build, which its metadata may not.
+            yield f"{package} {torch.__version__ if package == 'torch' else importlib.metadata.version(package)}"
         except importlib.metadata.PackageNotFoundError:
             yield f"{package} is not installed"
     nccl = ".".join(map(str, torch.cuda.nccl.version())) if dist.is_nccl_available() else "none"
