@@ -32,13 +32,10 @@ def compile_for_sm90(function):
 
 def polls(kernel):
     """For each wait in the machine code for packets to be loaded, how many loads it waits for."""
-    from triton import knobs
+    from triton.tools.disasm import get_sass
 
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(kernel.cubin)
-        code = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
     counts, loading = [], set()
-    for instruction in re.findall(r"/\*[0-9a-f]{4,}\*/(.*);", code):
+    for instruction in get_sass(kernel.cubin).splitlines():
         registers = [int(number) for number in re.findall(r"\bR(\d+)", instruction)]
         if loading.intersection(registers):
             counts.append(len(loading) // 4)
