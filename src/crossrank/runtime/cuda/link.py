@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import triton
 
+from crossrank.numerics.cards import limits_of
 from crossrank.runtime import status
 from crossrank.runtime.cuda import layout, signals
 from crossrank.runtime.cuda.launch import Launch
@@ -67,6 +68,8 @@ class CudaLink:
         shares = [card.multiprocessors // count for card, count in zip(cards, sharers, strict=True)]
         self.multiprocessors = max(1, min(*shares, layout.MAX_BLOCKS)) if device.type == "cuda" else _INTERPRETED_BLOCKS
         self.num_blocks = min(self.multiprocessors, *(card.max_blocks for card in cards))
+        limits = limits_of(device)
+        self.shared_memory, self.capability = limits.shared_memory, limits.capability
         self._scratch = heap.allocate(layout.scratch_bytes(self.multiprocessors), SET_UP)
         local = torch.zeros(layout.LOCAL_BYTES // 8, dtype=torch.int64)
         local[layout.STATUS // 8], local[layout.TIMEOUT_NS // 8] = health.block.address, int(health.timeout * 1e9)
