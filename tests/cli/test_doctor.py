@@ -42,7 +42,7 @@ def examine_with_a_fault(group):
     right = collectives.all_gather
     collectives.all_gather = lambda *arguments: right(*arguments) + (group.rank == 1)
     try:
-        return doctor._examine(group, None)
+        return doctor._examine(group, None, False)
     finally:
         collectives.all_gather = right
 

@@ -16,8 +16,8 @@ def compile_each_kernel():
         (cuda.nvls_packet, [0] * 5, {**rule, "BLOCK": 256}),
         (cuda.packet, [0] * 4, {**rule, "BLOCK": 256}),
         (cuda.fullmesh, [0] * 4, {**rule, "PULL": False, "BLOCK": 1024}),
-        (cuda.rsag_zero_copy, [0] * 6, {**rule, "PULL": True, "BLOCK": 1024}),
-        (cuda.exchange, [0, 0, 0, pieces, pieces, 0, 0, 0, 0], {"RULE": None, "UNEVEN": True, "BLOCK": 1024}),
+        (cuda.rsag_zero_copy, [0] * 6, {**rule, "FENCE": True, "PULL": True, "BLOCK": 1024}),
+        (cuda.exchange, [0, 0, 0, pieces, pieces, 0, 0, 0], {"RULE": None, "UNEVEN": True, "BLOCK": 1024}),
         (cuda.transfer, [0, 0, 0, (0, 0, 0), (0, 0, 0)], {"SLOT": 1 << 17, "BLOCK": 1024}),
     ]:
         Launch(kernel, 1, 8, GRAIN=16, **constants).compile((0,) * 5, 0, *arguments)
@@ -56,6 +56,12 @@ def test_a_barrier_stands_between_each_acquire_and_the_data(ptx):
         accesses = re.findall(r"bar\.sync|ld\.acquire|ld\.global\.cg", code)
         after = [later for access, later in zip(accesses, accesses[1:], strict=False) if access == "ld.acquire"]
         assert "bar.sync" in after and "ld.global.cg" not in after, name
+
+
+def test_between_gpus_a_fence_makes_a_release_of_the_header_that_lets_peers_read_a_tensor(ptx):
+    accesses = re.findall(r"griddepcontrol\.wait|fence\.acq_rel\.sys|st\.relaxed\.sys", ptx["rsag_zero_copy"])
+    # The second fence follows the wipe of idle packets, which few calls make.
+    assert accesses[:4] == ["griddepcontrol.wait", "fence.acq_rel.sys", "fence.acq_rel.sys", "st.relaxed.sys"]
 
 
 def test_every_wait_looks_at_the_clock(ptx):

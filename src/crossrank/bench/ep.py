@@ -130,7 +130,7 @@ class TorchExchange:
 def run(options: Options) -> Iterator[Table]:
     for size in options.ranks or ((4,) if options.device.type == "cuda" else (2,)):
         if options.device.type == "cuda":
-            yield from launch(on_gpus, size, options, device="cuda", mps=options.mps)[0]
+            yield from launch(on_gpus, size, options, device=options.device, mps=options.mps)[0]
         elif options.wants("exchange"):
             yield peers.under_mpirun(on_cpus, size, options)
 
@@ -152,7 +152,7 @@ def _on_and_off(method: Callable[..., object], works: list[Workload], off: str, 
 
 def on_gpus(group: Group, options: Options) -> list[Table]:
     link: Any = group._island.link
-    num_gpus = min(group.size, torch.cuda.device_count())
+    num_gpus = group._topology.num_gpus()
     rate = timing.gather(timing.copy_rate(group.device) if group.rank == 0 else None, group)[0] * num_gpus
     trips, dispatches = [], []
     for make in _workloads(group, options):
@@ -166,7 +166,7 @@ def on_gpus(group: Group, options: Options) -> list[Table]:
         if options.wants("fp8"):
             dispatches.append(Row.of(work.name, _on_and_off(Workload.dispatch, works, "bfloat16", options)))
     note = f"Zero-copy, replayed from a graph, with grids for {link.num_blocks} multiprocessors a rank."
-    if num_gpus < group.size:
+    if group._topology.shares_a_gpu():
         note += " Ranks share a GPU, so this shows the protocol's cost and not a link's."
     tables = (
         Table(_title("Dispatch and combine", group), trips, note),

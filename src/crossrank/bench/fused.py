@@ -71,7 +71,7 @@ class _Suite:
         self.group, self.options, self.library = group, options, functools.cache(library)
         self.width, self.on_cuda = 256 if options.quick else 2048, group.device.type == "cuda"
         self.where = f"{group.size} ranks"
-        if self.on_cuda and group.size > torch.cuda.device_count():
+        if group._topology.shares_a_gpu():
             self.where += f" sharing a GPU, up to {group._island.link.multiprocessors} blocks each"  # type: ignore[union-attr]
         torch.manual_seed(group.rank)
         num_bytes = group.size * self.width**2 * _DTYPE.itemsize
@@ -180,7 +180,7 @@ class _Suite:
         measures = self.group.rank == 0 or not self.on_cuda
         timing.gather(None, self.group)
         floor = timing.gather(timing.floor(self.group.device, *work) if measures else 0, self.group)[0]
-        return float(floor) * (-(-self.group.size // torch.cuda.device_count()) if self.on_cuda else 1)
+        return float(floor) * (-(-self.group.size // self.group._topology.num_gpus()) if self.on_cuda else 1)
 
     def _heights(self, on_cuda: tuple[int, ...], on_cpu: tuple[int, ...]) -> tuple[int, ...]:
         heights = on_cuda if self.on_cuda else on_cpu

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from crossrank.runtime import devices
 from crossrank.runtime.group import Group
 
 Call = Callable[[], object]
@@ -34,11 +35,12 @@ def compare(
     """
     group, device = (where, where.device) if isinstance(where, Group) else (None, where)
     share = seconds / samples / len(candidates)
-    samplers = {
-        name: _sampler([calls] if callable(calls) else calls, device, group, share, graph and device.type == "cuda")
-        for name, calls in candidates.items()
-    }
-    rounds = [[sample() for sample in samplers.values()] for _ in range(samples)]
+    with devices.current(device):  # events and graphs belong to the current one
+        samplers = {
+            name: _sampler([calls] if callable(calls) else calls, device, group, share, graph and device.type == "cuda")
+            for name, calls in candidates.items()
+        }
+        rounds = [[sample() for sample in samplers.values()] for _ in range(samples)]
     slowest = torch.tensor(gather(rounds, group), dtype=torch.float64).amax(0)
     return {name: statistics.median(times) * 1e6 for name, times in zip(samplers, slowest.T.tolist(), strict=True)}
 

@@ -10,7 +10,7 @@ import shutil
 import sysconfig
 import textwrap
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -21,6 +21,7 @@ from crossrank.errors import Error, NoTransportError
 from crossrank.numerics.cache import cache_folder
 from crossrank.runtime import devices, join, launchers, mps, pool, settings
 from crossrank.runtime.group import Group
+from crossrank.runtime.interconnect import Interconnect
 
 _PACKAGES = ("crossrank", "torch", "numba", "triton", "cuda-bindings", "transformers")
 _QUICK_KINDS = ("all_reduce, default", "all_gather", "all_to_all", "sendrecv")
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mps", action="store_true", help="let ranks that share a GPU run at once")
     text = "hammer every protocol with checked data, for this long (30)"
     parser.add_argument("--stress", type=float, nargs="?", const=30.0, metavar="SECONDS", help=text)
+    parser.add_argument("--tune", action="store_true", help="measure the sizes at which GPUs should change algorithm")
     parser.add_argument("--timeout", type=float, default=120.0, metavar="SECONDS", help="to wait for a peer (120)")
 
 
@@ -41,6 +43,8 @@ def run(args: argparse.Namespace) -> int:
     device, place = devices.resolve(args.device), launchers.find()
     if place and (args.ranks is not None or args.mps):
         raise ValueError("under a launcher each process is one rank, so --ranks and --mps can't be used")
+    if args.tune and (device.type != "cuda" or (args.ranks is not None and args.ranks < 2)):
+        raise ValueError("--tune measures the links between GPUs, so it needs --device cuda and two or more ranks")
     if not place or place.rank == 0:
         _section("Versions", _versions())
         _section("Devices", _devices())
@@ -49,10 +53,10 @@ def run(args: argparse.Namespace) -> int:
     try:
         if place:
             with join.init(device, args.timeout) as group:
-                return _examine(group, args.stress)
+                return _examine(group, args.stress, args.tune)
         size = max(2, torch.cuda.device_count() if device.type == "cuda" else 0) if args.ranks is None else args.ranks
         with pool.RankPool(size, device, args.mps, args.timeout, fork=True) as ranks:
-            return ranks.run(_examine, args.stress)[0]
+            return ranks.run(_examine, args.stress, args.tune)[0]
     except NoTransportError as error:
         _section("FAILED", [*str(error).splitlines(), "Unset one of the settings named above."])
     except Error as error:
@@ -100,10 +104,11 @@ def _machine_advice(device: torch.device) -> Iterator[str]:
         yield f"{cache_folder()} can't be written, so every run compiles anew. Set CROSSRANK_CACHE_DIR."
 
 
-def _examine(group: Group, stress: float | None) -> int:
+def _examine(group: Group, stress: float | None, tune: bool) -> int:
     """On every rank. Returns the exit status."""
     if group.rank == 0:
         _section(f"Transports of {group.size} ranks on {group.device.type}", [*_matrix(group), "", *_reasons(group)])
+        _section("Links between GPUs", _links(group))
         _section("Advice on these ranks", _group_advice(group))
     calls = CheckedCalls(group, 1 << 22 if stress else 1 << 18)
     for kind in (*calls.kinds,) * 2 if stress else _QUICK_KINDS * 8:
@@ -114,6 +119,9 @@ def _examine(group: Group, stress: float | None) -> int:
             calls.make()
     by_rank = group._control.gather(calls.wrong(), "the self-test")
     wrong = {kind: total for kind in calls.calls if (total := sum(counts[kind] for counts in by_rank))}
+    if tune and not wrong:
+        thresholds = list(_thresholds(group))
+        _section("Thresholds", thresholds if group.rank == 0 else [])
     if group.rank == 0:
         verdicts = {kind: f"{wrong[kind]} WRONG elements" if kind in wrong else "right" for kind in calls.calls}
         lines = [f"{kind}: {count} calls, {verdicts[kind]}" for kind, count in calls.calls.items()]
@@ -143,16 +151,43 @@ def _reasons(group: Group) -> Iterator[str]:
         pairs["; ".join([f"{chosen}: {how}", *(f"not {each}: {ruled_out[each]}" for each in better)])].append(
             f"{src}-{dst}"
         )
-    for reason, names in pairs.items():
-        yield f"{', '.join(names[:12])}{', ...' if len(names) > 12 else ''}  {reason}"
+    return _by_text(pairs)
+
+
+def _links(group: Group) -> Iterator[str]:
+    topology, pairs = group._topology, collections.defaultdict(list)
+    for host in topology.hosts if topology.on_gpus else ():
+        for src, dst in itertools.combinations(host, 2):
+            path = topology.path(src, dst)
+            pairs[f"{Interconnect.of_path(path)} ({path})"].append(f"{src}-{dst}")
+    return _by_text(pairs)
+
+
+def _by_text(pairs: Mapping[str, list[str]]) -> Iterator[str]:
+    for text, names in pairs.items():
+        yield f"{', '.join(names[:12])}{', ...' if len(names) > 12 else ''}  {text}"
+
+
+def _thresholds(group: Group) -> Iterator[str]:
+    """Collective."""
+    from crossrank.bench import thresholds
+
+    if group._network is not None or group.size < 2:
+        yield "Nothing was measured: --tune needs two or more ranks of one host, and none that uses NET."
+        return
+    for setting, in_use, measured, gain in thresholds.measure(group):
+        verdict = "as in use" if measured == in_use else f"up to {gain:.2f} times as fast as with {in_use}"
+        yield f"export {setting}={measured}  # {verdict}"
 
 
 def _group_advice(group: Group) -> Iterator[str]:
     topology, link = group._topology, group._island.link
     if len(topology.islands) > len(topology.hosts):
         yield "Ranks of one host use NET, which is far slower. Unset the settings named above."
-    if topology.unmappable:
-        yield "The GPUs can't map each other's memory. Check `nvidia-smi topo -p2p r`, and the IOMMU and ACS settings."
+    if topology.p2p_faults:
+        yield "P2P doesn't work between these GPUs. Check `nvidia-smi topo -p2p w`, and the IOMMU and ACS settings."
+    if topology.on_gpus and any(topology.interconnect(island) for island in topology.islands):
+        yield "The thresholds between algorithms are estimates for these links. Add --tune to measure them."
     if getattr(link, "crowded", False):
         yield "There are more ranks than cores, so waits sleep instead of spinning. Use fewer ranks for speed."
     if topology.shares_a_gpu() and not mps.is_running():

@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from crossrank.collectives import plans, repeats, tensors
 from crossrank.collectives.calls import NOTHING, Exchange, Piece, Plan
 from crossrank.numerics.operators import operator
+from crossrank.runtime import devices
 from crossrank.runtime.group import Group, open_groups
 
 Counts = Sequence[int] | Tensor | None
@@ -147,7 +148,7 @@ def _as_counts(name: str, counts: Sequence[int] | Tensor, group: Group) -> list[
 
 def _exchange_counts(sends: list[int], out: Tensor | None, group: Group) -> list[int]:
     """All ranks see all counts, so that an `out` of the wrong length is refused on all and the group stays usable."""
-    if group.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if devices.is_capturing(group.device):
         raise ValueError("all_to_all needs recv_counts to be captured in a CUDA graph")
     table = all_gather(torch.tensor([[*sends, -1 if out is None else len(out)]], device=group.device), group)
     group.synchronize()

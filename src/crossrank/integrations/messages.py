@@ -12,6 +12,7 @@ from torch import Tensor
 from crossrank import collectives
 from crossrank.errors import MismatchError
 from crossrank.integrations.work import Sequencer, Work
+from crossrank.runtime import devices
 from crossrank.runtime.group import Group
 
 
@@ -60,7 +61,7 @@ class Messages:
     def _check(self, tensor: Tensor, peer: int) -> None:
         if self._group._check_rank("the peer", peer) == self._group.rank:
             raise ValueError(f"rank {peer} can't send to or receive from itself")
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        if devices.is_capturing(self._group.device):
             raise ValueError(
                 "torch.distributed's send and recv can't be captured in a graph; crossrank.send and recv can"
             )

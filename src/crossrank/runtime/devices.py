@@ -1,5 +1,6 @@
 """Which device a rank uses."""
 
+import contextlib
 import ctypes
 import os
 
@@ -32,6 +33,17 @@ def claim(device: torch.device, local_rank: int) -> torch.device:
         device = torch.device("cuda", local_rank % torch.cuda.device_count() if device.index is None else device.index)
         torch.cuda.set_device(device)
     return device
+
+
+def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Makes a GPU this thread's current one for a while, for calls that take no device."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether calls on this device are going into a CUDA graph. Each device has a current stream of its own."""
+    with current(device):
+        return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def driver_has_started() -> bool:

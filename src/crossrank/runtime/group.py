@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from crossrank.errors import Error
-from crossrank.runtime import logs, mesh
+from crossrank.runtime import devices, logs, mesh
 from crossrank.runtime.control import Control
 from crossrank.runtime.heap import NoRoomError, Region
 from crossrank.runtime.island import Island
@@ -179,7 +179,7 @@ class Group:
     def _agree(self, call: str) -> None:
         """Take a place in the sequence of calls, and wait on the host until every rank has made the same call."""
         self.check()
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if devices.is_capturing(self.device):
             raise ValueError(f"{call} waits for the host, so it can't be captured in a CUDA graph")
         if self._network:
             self._network.agree(call)

@@ -1,13 +1,14 @@
 """The ranks that this one reaches through shared memory, and all that their kernels work with."""
 
 import contextlib
+import logging
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 
 from crossrank.numerics import target
-from crossrank.runtime import host_memory, logs, status
+from crossrank.runtime import failures, host_memory, logs, status
 from crossrank.runtime.control import Control
 from crossrank.runtime.health import Health
 from crossrank.runtime.heap import Heap, Memory, NoRoomError
@@ -17,6 +18,12 @@ from crossrank.runtime.topology import Topology
 if TYPE_CHECKING:
     from crossrank.runtime.cpu.link import CpuLink
     from crossrank.runtime.cuda.link import CudaLink
+
+_MOST_NAMED = 4
+_NO_P2P = (
+    "%s use SHM, which is slower, since P2P failed: %s. Check `nvidia-smi topo -p2p w` and the IOMMU and ACS settings, "
+    "or set CROSSRANK_P2P_DISABLE=1"
+)
 
 
 class Island:
@@ -32,7 +39,7 @@ class Island:
         self.uses_triton = device.type == "cuda" or target.triton_on_cpu
         self.health = Health(self._share_status_block(control), self.members, control)
         undo.callback(Watchdog(self.health, control).close)
-        if device.type == "cuda":
+        if topology.on_gpus:
             self._link_gpus(control, topology, undo)
         else:
             self._link(host_memory.HostMemory(self.size), control, topology, undo)
@@ -60,33 +67,46 @@ class Island:
             os.close(descriptor)
 
     def _link_gpus(self, control: Control, topology: Topology, undo: contextlib.ExitStack) -> None:
-        from crossrank.runtime.cuda import context, memory
+        from crossrank.runtime.cuda import memory
 
-        context.drain(self.device)
-        memory.register(self.health.block.address, status.WORD_BYTES)
-        undo.callback(memory.unregister, self.health.block.address)
-        undo.callback(context.drain, self.device)
-        if topology.why_not_p2p(self.members) is None:
-            try:  # only mapping the peers' memory proves that it can be done
-                return self._link(memory.DeviceMemory(self.device), control, topology, undo)
+        memory.register(self.health.block.address, status.WORD_BYTES, self.device)
+        undo.callback(memory.unregister, self.health.block.address, self.device)
+        fault = None if topology.why_not_p2p(self.members) else self._try_p2p(control, topology, undo)
+        topology.p2p_faults = {rank: text for rank, text in enumerate(control.gather(fault, SET_UP)) if text}
+        if topology.why_not_p2p(self.members):
+            topology.transport(*self.members[:2])  # raises if SHM is ruled out too
+            if fault and self.rank == 0:
+                logging.getLogger("crossrank").warning(_NO_P2P, failures.name_ranks(self.members), fault)
+            self._link(memory.RegisteredHostMemory(self.size, self.device), control, topology, undo)
+
+    def _try_p2p(self, control: Control, topology: Topology, undo: contextlib.ExitStack) -> str | None:
+        """Link through device memory if every pair can map it and data then arrives. Else say why not."""
+        from crossrank.runtime.cuda import memory, probe
+
+        with contextlib.ExitStack() as attempt:
+            try:
+                self._link(memory.DeviceMemory(self.device), control, topology, attempt)
             except NoRoomError as error:
                 if self.size == 1:
                     raise
-                topology.unmappable = str(error)
-                topology.transport(*self.members[:2])
-        self._link(memory.RegisteredHostMemory(self.size, self.device), control, topology, undo)
+                return str(error)
+            if self.size > 1 and (faults := probe.find_faults(cast("CudaLink", self.link), self.members)):
+                more = f", and {len(faults) - _MOST_NAMED} more" if len(faults) > _MOST_NAMED else ""
+                return f"the memory maps, but {', '.join(faults[:_MOST_NAMED])}{more}"
+            undo.push(attempt.pop_all())
+        return None
 
     def _link(self, memory: Memory, control: Control, topology: Topology, undo: contextlib.ExitStack) -> None:
         self.heap = Heap(memory, control, self.members, SET_UP)
         undo.callback(self.heap.close)
-        cards = [topology.cards[member] for member in self.members]
         if self.uses_triton:
             from crossrank.runtime.cuda.link import CudaLink
 
-            self.link = CudaLink(self.heap, self.health, self.device, cards, topology.cards)
+            self.link = CudaLink(self.heap, self.health, self.device, topology, self.members)
         else:
             from crossrank.runtime.cpu.link import CpuLink
 
+            cards = [topology.cards[member] for member in self.members]
             crowded = len({core for card in cards for core in card.cores}) < self.size
             self.link = CpuLink(self.heap, self.health, crowded)
         undo.callback(self.link.close)

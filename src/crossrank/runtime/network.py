@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from crossrank.errors import Error, MismatchError
-from crossrank.runtime import addresses, engines, failures, logs, settings
+from crossrank.runtime import addresses, devices, engines, failures, logs, settings
 from crossrank.runtime.control import POLL_SECONDS, Control
 from crossrank.runtime.engines import Pieces, Transfer
 from crossrank.runtime.island import Island
@@ -94,7 +94,7 @@ class Network:
     def refuse_capture(self, call: str) -> None:
         """The first step of every call: it raises the group's error too."""
         self._health.check()
-        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if devices.is_capturing(self._device):
             raise ValueError(
                 f"{call} crosses the network and waits for the host, so it can't be captured in a CUDA graph"
             )

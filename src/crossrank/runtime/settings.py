@@ -4,7 +4,16 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-_ALSO_NCCL = {"P2P_DISABLE", "SHM_DISABLE", "NET_DISABLE_INTRA", "SOCKET_IFNAME", "DEBUG", "DEBUG_SUBSYS", "DEBUG_FILE"}
+_ALSO_NCCL = {
+    "P2P_DISABLE",
+    "P2P_LEVEL",
+    "SHM_DISABLE",
+    "NET_DISABLE_INTRA",
+    "SOCKET_IFNAME",
+    "DEBUG",
+    "DEBUG_SUBSYS",
+    "DEBUG_FILE",
+}
 _FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 

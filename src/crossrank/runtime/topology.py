@@ -8,11 +8,14 @@ from dataclasses import asdict, dataclass, field
 import torch
 
 from crossrank.errors import MismatchError, NoTransportError
-from crossrank.runtime import settings
+from crossrank.numerics.cards import limits_of
+from crossrank.runtime import interconnect, settings
 from crossrank.runtime.control import Control
+from crossrank.runtime.interconnect import PATHS, Interconnect
 from crossrank.runtime.mesh import SET_UP
 
 TRANSPORTS = ("P2P", "SHM", "NET")
+THRESHOLD_SETTINGS = ("ONE_SHOT_BYTES", "PACKET_BYTES", "FUSED_PACKET_BYTES", "RING_BYTES", "RELAY_BYTES")
 
 # By GPU, the most ranks that a group of this process has had on it. A subgroup still shares it with the rest.
 most_sharers: dict[str, int] = {}
@@ -26,10 +29,14 @@ class Card:
     disabled: dict[str, str | None]  # by transport, the setting that rules it out
     cores: list[int]
     max_blocks: int
+    thresholds: dict[str, int]  # those of THRESHOLD_SETTINGS that are set
+    p2p_level: tuple[str, str]  # the longest path on which it uses P2P, and the setting that says so
     gpu: str = ""  # its UUID
     nccl_host: str = ""  # NCCL takes ranks with different NCCL_HOSTIDs for different hosts
     gpu_index: int = 0
     multiprocessors: int = 0
+    capability: int = 0
+    shared_memory: int = 0
     most_sharers: int = 1
     neighbours: list[int] = field(default_factory=list)  # ranks that it reached by a Unix socket
 
@@ -37,10 +44,16 @@ class Card:
     def of_this_process(cls, device: torch.device) -> "Card":
         names = {"P2P": "P2P_DISABLE", "SHM": "SHM_DISABLE", "NET": "NET_DISABLE_INTRA"}
         disabled = {transport: settings.flag(name) for transport, name in names.items()}
-        card = cls(device.type, disabled, sorted(os.sched_getaffinity(0)), settings.integer("MAX_BLOCKS", 64, 256))
+        level = interconnect.farthest_for_p2p()
+        if level[0] == "LOC":  # as in NCCL, it rules out P2P altogether
+            disabled["P2P"] = disabled["P2P"] or level[1]
+        thresholds = {name: value for name in THRESHOLD_SETTINGS if (value := settings.integer(name, 0, 1 << 40))}
+        cores, limits = sorted(os.sched_getaffinity(0)), limits_of(device)
+        card = cls(device.type, disabled, cores, settings.integer("MAX_BLOCKS", 64, 256), thresholds, level)
+        card.multiprocessors, card.capability = limits.multiprocessors, limits.capability
+        card.shared_memory = limits.shared_memory
         if device.type == "cuda":
-            gpu = torch.cuda.get_device_properties(device)
-            card.gpu, card.gpu_index, card.multiprocessors = str(gpu.uuid), device.index, gpu.multi_processor_count
+            card.gpu, card.gpu_index = str(torch.cuda.get_device_properties(device).uuid), device.index
             card.most_sharers = most_sharers.get(card.gpu, 1)
             card.nccl_host = os.environ.get("NCCL_HOSTID", "")
         return card
@@ -56,7 +69,9 @@ class Topology:
         self.cards = [Card(**fields) for fields in control.gather(asdict(card), SET_UP)]
         if len({card.device for card in self.cards}) > 1:
             raise MismatchError({rank: f"init(device={card.device!r})" for rank, card in enumerate(self.cards)})
-        self.unmappable: str | None = None  # why this rank's island can't use P2P after all
+        self.on_gpus = card.device == "cuda"
+        self.p2p_faults: dict[int, str] = {}  # by an island's first rank, why it can't use P2P after all
+        self._paths = self._find_paths(control)
         self.hosts: list[list[int]] = []
         self.islands: list[list[int]] = []
         for rank in range(control.size):
@@ -70,10 +85,24 @@ class Topology:
     def island_of(self, rank: int) -> list[int]:
         return next(island for island in self.islands if rank in island)
 
+    def num_gpus(self) -> int:
+        return len({card.gpu for card in self.cards if card.gpu})
+
     def shares_a_gpu(self) -> bool:
         """Whether any two ranks are on one GPU."""
-        gpus = [card.gpu for card in self.cards if card.gpu]
-        return len(set(gpus)) < len(gpus)
+        return self.on_gpus and self.num_gpus() < len(self.cards)
+
+    def path(self, src: int, dst: int) -> str:
+        """One of PATHS, between the GPUs of two ranks of one host. One that neither rank could learn counts as SYS."""
+        if self.cards[src].gpu == self.cards[dst].gpu:
+            return "LOC"
+        return self._paths.get((src, dst)) or self._paths.get((dst, src)) or "SYS"
+
+    def interconnect(self, island: list[int]) -> Interconnect:
+        """The slowest that an island's kernels cross. They reach host memory over PCIe."""
+        if self.on_gpus and self.why_not_p2p(island):
+            return Interconnect.PCIE
+        return max(Interconnect.of_path(self.path(src, dst)) for src in island for dst in island)
 
     def has_distinct_gpus(self) -> bool:
         return all(card.gpu for card in self.cards) and len({(c.gpu, c.nccl_host) for c in self.cards}) == len(
@@ -102,7 +131,7 @@ class Topology:
         island = self.island_of(src)
         if dst not in island:
             return dict.fromkeys(("P2P", "SHM"), "no kind of memory suits all the ranks of both islands") | reasons
-        if self.cards[src].device == "cuda" and (reason := self.why_not_p2p(island)):
+        if self.on_gpus and (reason := self.why_not_p2p(island)):
             reasons.setdefault("P2P", reason)
             if reason := self._disabled("SHM", island):
                 reasons.setdefault("SHM", reason)
@@ -111,18 +140,35 @@ class Topology:
 
     def why_not_p2p(self, island: list[int]) -> str | None:
         """An island's GPU scratch is all in device memory or all in host memory."""
-        return (self._disabled("P2P", island) or self.unmappable) if len(island) > 1 else None
+        return (self._disabled("P2P", island) or self.p2p_faults.get(island[0])) if len(island) > 1 else None
+
+    def _find_paths(self, control: Control) -> dict[tuple[int, int], str | None]:
+        others = [[peer for peer in card.neighbours if self.cards[peer].gpu != card.gpu] for card in self.cards]
+        if not any(others):
+            return {}
+        gpus = [self.cards[peer].gpu for peer in others[control.rank]]
+        rows = control.gather(interconnect.paths_from(self.cards[control.rank].gpu, gpus), SET_UP)
+        return {(src, dst): path for src, row in enumerate(rows) for dst, path in zip(others[src], row, strict=True)}
 
     def _same_host(self, rank: int, peer: int) -> bool:
         return peer in self.cards[rank].neighbours
 
     def _disabled(self, transport: str, ranks: list[int]) -> str | None:
         setters = ((rank, self.cards[rank].disabled[transport]) for rank in ranks)
-        return next((f"{setting} on rank {rank}" for rank, setting in setters if setting), None)
+        reason = next((f"{setting} on rank {rank}" for rank, setting in setters if setting), None)
+        return reason or (self._beyond_p2p_level(ranks) if transport == "P2P" else None)
+
+    def _beyond_p2p_level(self, ranks: list[int]) -> str | None:
+        for rank in ranks:
+            level, setting = self.cards[rank].p2p_level
+            for peer in ranks if level != PATHS[-1] else ():
+                if PATHS.index(path := self.path(rank, peer)) > PATHS.index(level):
+                    return f"{setting} on rank {rank}, whose path to rank {peer} is {path}"
+        return None
 
     def _can_share(self, ranks: list[int]) -> bool:
         pairs = [[peer, ranks[-1]] for peer in ranks[:-1]]
         if not all(self._same_host(*pair) for pair in pairs):
             return False
-        sets = [ranks] if self.cards[0].device == "cuda" else pairs
+        sets = [ranks] if self.on_gpus else pairs
         return not any(self._disabled("P2P", some) and self._disabled("SHM", some) for some in sets)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from crossrank.collectives import choice
-from crossrank.collectives.calls import NOTHING, AllReduce, Exchange, Message, Plan, Transfer, balance
+from crossrank.collectives import choice, relay
+from crossrank.collectives.calls import AllReduce, Exchange, Message, Plan, Transfer, balance
 from crossrank.collectives.cuda import grids
 from crossrank.collectives.cuda.allpair_packet import allpair_packet
 from crossrank.collectives.cuda.exchange import exchange
@@ -22,13 +22,14 @@ from crossrank.numerics.formats import E4M3FNUZ, Rule
 from crossrank.runtime.cuda import layout
 from crossrank.runtime.cuda.launch import Launch
 from crossrank.runtime.cuda.link import CudaLink
+from crossrank.runtime.interconnect import Interconnect
 from crossrank.runtime.island import Island
 
 _PACKET_KERNELS = {"allpair_packet": allpair_packet, "nvls_packet": nvls_packet, "packet": packet}
 
 
 def prepare_all_reduce(island: Island, call: AllReduce) -> Plan:
-    algorithm = call.algorithm or choice.on_cuda(call.nbytes, island.size, island.all_direct)
+    algorithm = call.algorithm or choice.on_cuda(call.nbytes, _link(island))
     if algorithm in _PACKET_KERNELS:
         return _by_packets(island, call, algorithm)
     link, nbytes, signature, blank = _link(island), call.nbytes, island.sign(call.text), _blank(call.dtype, call.rule)
@@ -36,7 +37,8 @@ def prepare_all_reduce(island: Island, call: AllReduce) -> Plan:
     like = torch.empty(0, device=link.device)
     constants = {"PULL": call.algorithm == "rsag_zero_copy", "SIZE": island.size, "RULE": call.rule.code}
     staged = _launches(fullmesh, grid, **constants, **early_start(like))
-    in_place = _launches(rsag_zero_copy, grid, **constants, **early_start(like))(0)
+    fence = link.interconnect is not Interconnect.SAME_GPU
+    in_place = _launches(rsag_zero_copy, grid, FENCE=fence, **constants, **early_start(like))(0)
     offset_of, direct = island.heap.offset_of, algorithm == "rsag_zero_copy" and island.all_direct
 
     def run(src: int, dst: int) -> None:
@@ -73,7 +75,14 @@ def _by_packets(island: Island, call: AllReduce, algorithm: str) -> Plan:
 
 
 def prepare_exchange(island: Island, call: Exchange) -> Plan:
-    link, signature, blank = _link(island), island.sign(call.text), _blank(call.dtype, call.rule)
+    prepare_step = functools.partial(_in_one_step, island, _blank(call.dtype, call.rule))
+    if call.name in relay.NAMES and island.size > 2 and (call.longest or 0) > choice.thresholds(_link(island)).relay:
+        return relay.prepare(island, call, prepare_step)
+    return prepare_step(call)
+
+
+def _in_one_step(island: Island, blank: int, call: Exchange) -> Plan:
+    link, signature = _link(island), island.sign(call.text)
     if call.longest == 0:
         return lambda x, out: link.barrier(signature)
     if call.longest is None:
@@ -82,8 +91,8 @@ def prepare_exchange(island: Island, call: Exchange) -> Plan:
     else:
         grid, counts = grids.for_stages(call.longest, island.size, link.num_blocks), (call.longest, 0, 0)
     launch = _launches(exchange, grid, RULE=call.rule and call.rule.code, UNEVEN=call.longest is None)
-    sends = tuple(tuple(NOTHING if peer == island.rank else piece) for peer, piece in enumerate(call.sends))
-    arguments = blank, sends, tuple(map(tuple, call.receives)), call.sends[island.rank].offset, *counts
+    sends = call.sends[island.rank + 1 :] + call.sends[: island.rank + 1]
+    arguments = blank, tuple(map(tuple, sends)), tuple(map(tuple, call.receives)), *counts
     bits = functools.reduce(int.__or__, (number for piece in call.sends + call.receives for number in piece))
 
     def run(src: int, dst: int) -> None:
@@ -104,7 +113,7 @@ def prepare_transfer(island: Island, call: Transfer) -> Plan:
     grid = grids.for_transfer(max(send[2], receive[2]), island.size, link.num_blocks)
     launch = _launches(transfer, grid, SLOT=grids.slot_bytes(island.size))
     for low_bits in (0, 4, 1):  # a receive may be waiting when its send first runs
-        launch(low_bits).load(link.arguments, 0, 0, 0, 0, send, receive)
+        link.load(launch(low_bits), 0, 0, 0, 0, send, receive)
     orders = [link.message_order(message.peer, message is call.send) for message in messages]
     bits, blank = messages[0].nbytes | messages[-1].nbytes, _blank(call.dtype, None)
 

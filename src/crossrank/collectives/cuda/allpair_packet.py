@@ -31,8 +31,8 @@ def allpair_packet(
     call = signals.enter(link, signature)
     ok, spacing = call.alive, (nbytes + 7) // 8 * 16
     for _ in range(num_rounds(nbytes, BLOCK)):
-        for peer in tl.static_range(SIZE):
-            inbox = signals.packets(call, peer) + call.rank * spacing
+        for distance in tl.static_range(1, SIZE + 1):
+            inbox = signals.packets(call, signals.peer_at(call, distance)) + call.rank * spacing
             signals.put_packets(call, inbox + index * 16, mine, ok & (index * 8 < nbytes))
         following = index + tl.num_programs(0) * BLOCK
         mine = load_words(src, following, nbytes, GRAIN)

@@ -19,7 +19,6 @@ def exchange(
     blank,
     sends,
     receives,
-    own,
     longest,
     balance,
     detail,
@@ -28,7 +27,7 @@ def exchange(
     GRAIN: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """`sends` and `receives` hold each rank's (offset, bytes). This rank's own piece, at `own`, isn't among the sends.
+    """`receives` holds each rank's (offset, bytes), and `sends` those of the ranks from the next one round to this one.
 
     With UNEVEN, `longest` is of this rank's sends alone.
     """
@@ -46,18 +45,18 @@ def exchange(
         for i in range(tl.where(ok, count, 0)):
             start = unit_start(first + i, TILE)
             tiles = ()
-            for peer in tl.static_range(SIZE):
-                tiles += (load_tile(src + sends[peer][0] + start, room(sends[peer][1], start, BLOCK), GRAIN, BLOCK),)
-            for peer in tl.static_range(SIZE):
-                staged = signals.stage(call, peer, step) + (i * SIZE + call.rank) * TILE
-                store_tile(staged, room(sends[peer][1], start, BLOCK), tiles[peer], 16)
+            for j in tl.static_range(SIZE - 1):
+                tiles += (load_tile(src + sends[j][0] + start, room(sends[j][1], start, BLOCK), GRAIN, BLOCK),)
+            for j in tl.static_range(SIZE - 1):
+                staged = signals.stage(call, signals.peer_at(call, j + 1), step) + (i * SIZE + call.rank) * TILE
+                store_tile(staged, room(sends[j][1], start, BLOCK), tiles[j], 16)
         ok = signals.meet(call, step, ok)
         for i in range(tl.where(ok, count, 0)):
             start = unit_start(first + i, TILE)
             tiles = ()
             for peer in tl.static_range(SIZE):
                 staged = signals.stage(call, call.rank, step) + (i * SIZE + peer) * TILE
-                address = tl.where(peer == call.rank, src + own + start, staged)
+                address = tl.where(peer == call.rank, src + sends[SIZE - 1][0] + start, staged)
                 tiles += (load_tile(address, room(receives[peer][1], start, BLOCK), GRAIN, BLOCK),)
             if RULE is not None:
                 tiles = (fold_words(tiles, RULE),)

@@ -7,7 +7,15 @@ Nothing is read from a peer, so this suits links on which reads are slow.
 import triton
 import triton.language as tl
 
-from crossrank.collectives.cuda.tiles import blank_out, load_tile, num_turns, room, store_tile, unit_start
+from crossrank.collectives.cuda.tiles import (
+    blank_out,
+    in_rank_order,
+    load_tile,
+    num_turns,
+    room,
+    store_tile,
+    unit_start,
+)
 from crossrank.numerics.cuda import device_function
 from crossrank.runtime.cuda import layout, signals
 from crossrank.runtime.cuda.machine import admit_next, await_previous
@@ -54,32 +62,34 @@ def through_stages(
     for first in range(0, turns, GROUPS):
         count = tl.minimum(GROUPS, turns - first)
         for i in range(tl.where(ok, count, 0)):
-            start = unit_start(first + i, SIZE * TILE)
-            sizes, tiles = _sizes(call, nbytes, start, SIZE, BLOCK), ()
-            for peer in tl.static_range(SIZE):
-                tiles += (load_tile(src + start + peer * TILE, sizes[peer], GRAIN, BLOCK),)
-            for peer in tl.static_range(SIZE):
-                store_tile(_slot(call, call.rank, peer, step + 1, i, PULL, SIZE, TILE), sizes[peer], tiles[peer], 16)
+            start, tiles = unit_start(first + i, SIZE * TILE), ()
+            peers, sizes = _other_tiles(call, nbytes, start, SIZE, BLOCK)
+            for j in tl.static_range(SIZE - 1):
+                tiles += (load_tile(src + start + peers[j] * TILE, sizes[j], GRAIN, BLOCK),)
+            for j in tl.static_range(SIZE - 1):
+                store_tile(_slot(call, call.rank, peers[j], step + 1, i, PULL, SIZE, TILE), sizes[j], tiles[j], 16)
         ok = signals.meet(call, step + 1, ok)
         for i in range(tl.where(ok, count, 0)):
             start = unit_start(first + i, SIZE * TILE) + call.rank * TILE
             size, tiles = room(nbytes, start, BLOCK), ()
-            for peer in tl.static_range(SIZE):
+            for turn in tl.static_range(SIZE):
+                peer = signals.peer_at(call, turn) if PULL else turn  # without PULL these loads cross no link
                 staged = _slot(call, peer, call.rank, step + 1, i, PULL, SIZE, TILE)
                 tiles += (load_tile(tl.where(peer == call.rank, src + start, staged), size, GRAIN, BLOCK),)
-            result = fold_words(tiles, RULE)
-            for peer in tl.static_range(SIZE):
-                staged = _slot(call, call.rank, peer, step + 2, i, False, SIZE, TILE)
-                store_tile(tl.where(peer == call.rank, dst + start, staged), size, result, GRAIN)
+            result = fold_words(in_rank_order(tiles, call.rank) if PULL else tiles, RULE)
+            for distance in tl.static_range(1, SIZE):
+                staged = _slot(call, call.rank, signals.peer_at(call, distance), step + 2, i, False, SIZE, TILE)
+                store_tile(staged, size, result, GRAIN)
+            store_tile(dst + start, size, result, GRAIN)
         step += 2
         ok = signals.meet(call, step, ok)
         for i in range(tl.where(ok, count, 0)):
-            start = unit_start(first + i, SIZE * TILE)
-            sizes, tiles = _sizes(call, nbytes, start, SIZE, BLOCK), ()
-            for peer in tl.static_range(SIZE):
-                tiles += (load_tile(_slot(call, peer, call.rank, step, i, False, SIZE, TILE), sizes[peer], 16, BLOCK),)
-            for peer in tl.static_range(SIZE):
-                store_tile(dst + start + peer * TILE, sizes[peer], tiles[peer], GRAIN)
+            start, tiles = unit_start(first + i, SIZE * TILE), ()
+            peers, sizes = _other_tiles(call, nbytes, start, SIZE, BLOCK)
+            for j in tl.static_range(SIZE - 1):
+                tiles += (load_tile(_slot(call, peers[j], call.rank, step, i, False, SIZE, TILE), sizes[j], 16, BLOCK),)
+            for j in tl.static_range(SIZE - 1):
+                store_tile(dst + start + peers[j] * TILE, sizes[j], tiles[j], GRAIN)
     return ok
 
 
@@ -92,12 +102,14 @@ def finish(call, dst, nbytes, blank, ok, SIZE: tl.constexpr, GRAIN: tl.constexpr
 
 
 @device_function
-def _sizes(call, nbytes, start, SIZE: tl.constexpr, BLOCK: tl.constexpr):
-    """The bytes of each tile of a group that pass through a stage: none of this rank's own."""
-    left, sizes = room(nbytes, start, SIZE * BLOCK), ()
-    for peer in tl.static_range(SIZE):
-        sizes += (tl.where(peer == call.rank, 0, room(left, peer * BLOCK * 8, BLOCK)),)
-    return sizes
+def _other_tiles(call, nbytes, start, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    """The other ranks in rotated order, and the bytes of each one's tile in a group."""
+    left, peers, sizes = room(nbytes, start, SIZE * BLOCK), (), ()
+    for distance in tl.static_range(1, SIZE):
+        peer = signals.peer_at(call, distance)
+        peers += (peer,)
+        sizes += (room(left, peer * BLOCK * 8, BLOCK),)
+    return peers, sizes
 
 
 @device_function

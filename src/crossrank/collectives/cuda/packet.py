@@ -32,20 +32,18 @@ def packet(
     for group in range(tl.program_id(0), num_groups, tl.num_programs(0)):
         index, inbox = group * SIZE * BLOCK + within, (group * SIZE * BLOCK + within) * 16
         tiles = ()
-        for peer in tl.static_range(SIZE):
-            tiles += (load_words(src, index + peer * BLOCK, nbytes, GRAIN),)
+        for turn in tl.static_range(SIZE):
+            tiles += (load_words(src, index + signals.peer_at(call, turn + 1) * BLOCK, nbytes, GRAIN),)
         # Whole groups travel, padded with zeros, so that no mask differs by rank.
-        for peer in tl.static_range(SIZE):
-            signals.put_packets(
-                call, signals.packets(call, peer) + inbox + call.rank * spacing, tiles[peer], ok & (within >= 0)
-            )
+        for turn in tl.static_range(SIZE):
+            theirs = signals.packets(call, signals.peer_at(call, turn + 1))
+            signals.put_packets(call, theirs + inbox + call.rank * spacing, tiles[turn], ok & (within >= 0))
         tiles, ok = signals.collect(call, signals.packets(call, call.rank) + inbox, spacing, within >= 0, ok, SIZE)
         result = fold_words(tiles, RULE)
         inbox += layout.PACKET_BYTES // 2
-        for peer in tl.static_range(SIZE):
-            signals.put_packets(
-                call, signals.packets(call, peer) + inbox + call.rank * spacing, result, ok & (within >= 0)
-            )
+        for turn in tl.static_range(SIZE):
+            theirs = signals.packets(call, signals.peer_at(call, turn + 1))
+            signals.put_packets(call, theirs + inbox + call.rank * spacing, result, ok & (within >= 0))
         tiles, ok = signals.collect(call, signals.packets(call, call.rank) + inbox, spacing, within >= 0, ok, SIZE)
         for peer in tl.static_range(SIZE):
             store_words(dst, index + peer * BLOCK, nbytes, tl.where(ok, tiles[peer], blank), GRAIN)

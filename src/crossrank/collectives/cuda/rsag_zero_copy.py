@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from crossrank.collectives.cuda.fullmesh import finish, through_stages
-from crossrank.collectives.cuda.tiles import load_tile, room, store_tile
+from crossrank.collectives.cuda.tiles import in_rank_order, load_tile, room, store_tile
 from crossrank.runtime.cuda import signals
-from crossrank.runtime.cuda.machine import await_previous
+from crossrank.runtime.cuda.machine import await_previous, fence
 from crossrank.runtime.cuda.words import fold_words
 
 
@@ -24,6 +24,7 @@ def rsag_zero_copy(
     blank,
     src_offset,
     dst_offset,
+    FENCE: tl.constexpr,
     PULL: tl.constexpr,
     SIZE: tl.constexpr,
     RULE: tl.constexpr,
@@ -32,7 +33,10 @@ def rsag_zero_copy(
 ):
     """For a rank whose tensors lie in the heap, at these offsets. The others run `fullmesh`, with the same PULL."""
     await_previous()
-    # Peers read `src` on seeing the header. The kernels that wrote it have ended, which makes their writes visible.
+    # Peers read `src` on seeing the header, so the fence makes a release of it. The kernels that wrote `src` have
+    # ended, which is enough only for peers on the same GPU.
+    if FENCE and tl.program_id(0) == 0:
+        fence()
     call = signals.enter(link, signature, src_offset, dst_offset)
     step = signals.last_step(call) + 1
     ok, alike = signals.agree_alike(call, call.alive, src_offset, dst_offset)
@@ -40,11 +44,13 @@ def rsag_zero_copy(
         first = (tl.program_id(0) * SIZE + call.rank).to(tl.int64) * (BLOCK * 8)
         for start in range(first, nbytes, tl.num_programs(0) * (SIZE * BLOCK * 8)):
             size, tiles = room(nbytes, start, BLOCK), ()
-            for peer in tl.static_range(SIZE):
-                tiles += (load_tile(signals.window(call, peer) + (src_offset + start), size, GRAIN, BLOCK),)
-            result = fold_words(tiles, RULE)
-            for peer in tl.static_range(SIZE):
-                store_tile(signals.window(call, peer) + (dst_offset + start), size, result, GRAIN)
+            for distance in tl.static_range(SIZE):
+                window = signals.window(call, signals.peer_at(call, distance))
+                tiles += (load_tile(window + (src_offset + start), size, GRAIN, BLOCK),)
+            result = fold_words(in_rank_order(tiles, call.rank), RULE)
+            for distance in tl.static_range(SIZE):
+                window = signals.window(call, signals.peer_at(call, distance))
+                store_tile(window + (dst_offset + start), size, result, GRAIN)
         ok = signals.meet(call, step, ok)
     else:
         ok = through_stages(call, src, dst, nbytes, ok, PULL, SIZE, RULE, GRAIN, BLOCK)

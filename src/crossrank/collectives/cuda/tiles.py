@@ -34,6 +34,19 @@ def store_tile(address, nbytes, words, GRAIN: tl.constexpr):
 
 
 @device_function
+def in_rank_order(tiles, rank):
+    """Tiles that were loaded from `rank`, `rank + 1` and so on. Registers have no index, so each bit rotates them."""
+    SIZE: tl.constexpr = len(tiles)
+    for bit in tl.static_range(6):
+        if (1 << bit) < SIZE:
+            rotated = ()
+            for i in tl.static_range(SIZE):
+                rotated += (tl.where((rank >> bit) & 1 != 0, tiles[(i + SIZE - (1 << bit)) % SIZE], tiles[i]),)
+            tiles = rotated
+    return tiles
+
+
+@device_function
 def blank_out(dst, nbytes, blank, NUM_TILES: tl.constexpr, GRAIN: tl.constexpr, BLOCK: tl.constexpr):
     """Overwrite this block's share of a failed call's output, which was dealt NUM_TILES tiles at a time."""
     for tile in range(num_turns(nbytes, NUM_TILES * BLOCK * 8) * NUM_TILES):

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from crossrank.collectives.calls import Exchange, Plan
+from crossrank.collectives import plans
+from crossrank.collectives.calls import NOTHING, Exchange, Piece, Plan
 from crossrank.collectives.network import shuffle
 from crossrank.collectives.network.shuffle import Move
 from crossrank.runtime.group import Group
@@ -52,10 +53,13 @@ def broadcast(group: Group, call: Exchange) -> Plan:
     def cross(src: int, dst: int) -> Move:
         return whole if src == root and dst in firsts else Move()
 
-    def pass_on(src: int, dst: int) -> Move:
-        return whole if src == source != dst and dst in members else Move()
-
-    steps = [shuffle.of_moves(group, call.text, call.dtype, move) for move in (cross, pass_on)]
+    steps = [shuffle.of_moves(group, call.text, call.dtype, cross)]
+    if len(members) > 1:
+        piece = Piece(0, whole.nbytes)
+        sends = tuple(piece if group.rank == source != member else NOTHING for member in members)
+        receives = tuple(piece if group.rank != source == member else NOTHING for member in members)
+        pass_on = replace(call, sends=sends, receives=receives, root=members.index(source))
+        steps.append(plans.within(group._island, pass_on))
 
     def run(x: Tensor, out: Tensor) -> None:
         for step in steps:

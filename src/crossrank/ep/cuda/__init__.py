@@ -11,6 +11,7 @@ from crossrank.ep.exchange import LANE_TAKEN, IslandExchange, Totals
 from crossrank.ep.jobs import Combine, Dispatch
 from crossrank.ep.settings import Settings
 from crossrank.runtime.group import Group
+from crossrank.runtime.interconnect import Interconnect
 
 _NOTHING = (0, 0)
 
@@ -78,8 +79,9 @@ class CudaExchange(IslandExchange):
 
     def receive_combine(self, job: Combine) -> None:
         routing, out = job.routing, _address(job.out)
-        # Rows in place need no fence only in this GPU's own memory, which peers read through its cache.
-        fence = job.values is not None or not (self.is_in_place(job) and self.group._island.all_direct)
+        # Rows in place need no fence only if the peers that read them are on this GPU.
+        is_near = self._link.interconnect is Interconnect.SAME_GPU
+        fence = job.values is not None or not (self.is_in_place(job) and is_near)
         kind = job.wait, job.holds_view, job.weights is not None, fence
         launch, enters = self._launches.add(routing.num_sent, routing.num_slots, out % 16 == 0, *kind)
         if not job.wait:

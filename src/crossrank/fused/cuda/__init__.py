@@ -9,6 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
+from crossrank.collectives.choice import thresholds
 from crossrank.fused.calls import Gathering, Norm, NormPlan, ProductPlan, Reduction
 from crossrank.fused.cuda import tiles
 from crossrank.fused.cuda.forms import NormForm, ProductForm, Tile
@@ -18,13 +19,15 @@ from crossrank.fused.cuda.stripes import norm_in_stripes, product_in_stripes
 from crossrank.kernels.cuda import early_start
 from crossrank.runtime.cuda.launch import TRITON_TYPES, Launch
 from crossrank.runtime.cuda.link import CudaLink
+from crossrank.runtime.interconnect import Interconnect
 
 
 def prepare_reduction(link: CudaLink, signature: int, call: Reduction) -> ProductPlan | None:
     m, n = call.m, call.n
-    if tile := tiles.for_packets(call, link.size, link.multiprocessors):
+    tile = tiles.for_packets(call, link.size, link.multiprocessors)
+    if tile and m * n * call.partials.itemsize <= thresholds(link).fused_packet:
         kernel, num_tiles, constants = product_in_packets, triton.cdiv(n, tile.n), {}
-    elif call.algorithm is None and link.shares_a_gpu and tiles.suits_library(call):
+    elif call.algorithm is None and link.interconnect is Interconnect.SAME_GPU and tiles.suits_library(call):
         return None
     else:
         tile = tiles.for_stripes(call, link.size, link.multiprocessors)
@@ -42,8 +45,8 @@ def prepare_reduction(link: CudaLink, signature: int, call: Reduction) -> Produc
 
 
 def prepare_gathering(link: CudaLink, signature: int, call: Gathering) -> ProductPlan | None:
-    if call.algorithm is None and link.shares_a_gpu:  # there is no link's time to hide, and each launch reads b again
-        return None
+    if call.algorithm is None and call.m * call.k * call.dtype.itemsize <= thresholds(link).ring:
+        return None  # there is too little of a link's time to hide, and each launch reads b again
     m, k, text = call.m, call.k, call.text
     launch_for = _launches(link, product_in_ring, link.multiprocessors, call.dtype, call.dtype)
 
@@ -63,7 +66,8 @@ def prepare_gathering(link: CudaLink, signature: int, call: Gathering) -> Produc
 
 def prepare_norm(link: CudaLink, signature: int, call: Norm) -> NormPlan | None:
     num_rows, width, dtype = math.prod(call.shape[:-1]), call.shape[-1], TRITON_TYPES[call.dtype]
-    if tile := tiles.for_norm_in_packets(call, link.size, link.multiprocessors):
+    tile = tiles.for_norm_in_packets(call, link.size, link.multiprocessors)
+    if tile and num_rows * width * call.dtype.itemsize <= thresholds(link).fused_packet:
         kernel, num_tiles = norm_in_packets, triton.cdiv(num_rows, tile.m)
     elif tile := tiles.for_norm_in_stripes(call, link.size, link.multiprocessors):
         kernel, num_tiles = norm_in_stripes, _num_striped_tiles(num_rows, tile, link.size)

@@ -90,8 +90,8 @@ def _load_rows(address, row, num_rows, column, F: tl.constexpr):
 
 @device_function
 def _send(call, place, words, mask, SIZE: tl.constexpr):
-    for peer in tl.static_range(SIZE):
-        signals.put_packets(call, signals.packets(call, peer) + place, words, mask & (call.rank != peer))
+    for distance in tl.static_range(1, SIZE):
+        signals.put_packets(call, signals.packets(call, signals.peer_at(call, distance)) + place, words, mask)
 
 
 @device_function

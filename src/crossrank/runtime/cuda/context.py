@@ -1,6 +1,8 @@
 """Calls to the CUDA driver, in the context that PyTorch uses."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,21 +17,32 @@ def call(function: Any, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-def drain(device: torch.device) -> None:
-    """Wait for the device, and make its context current in this thread."""
+@contextlib.contextmanager
+def drained(device: torch.device) -> Iterator[None]:
+    """Wait for the device, and send the driver's calls to it. The thread then gets its own current device back."""
     torch.cuda.synchronize(device)
-    use_context(device.index)
+    call(driver.cuCtxPushCurrent, _primary_context(device.index))
+    try:
+        yield
+    finally:
+        call(driver.cuCtxPopCurrent)
 
 
-def use_context(index: int) -> None:
+def adopt(index: int) -> None:
+    """For a thread that has this device as its current one, but may have no context yet."""
+    call(driver.cuCtxSetCurrent, _primary_context(index))
+
+
+def _primary_context(index: int) -> Any:
     handle = call(driver.cuDeviceGet, index)
-    call(driver.cuCtxSetCurrent, call(driver.cuDevicePrimaryCtxRetain, handle))
+    context = call(driver.cuDevicePrimaryCtxRetain, handle)
     call(driver.cuDevicePrimaryCtxRelease, handle)  # PyTorch holds it
+    return context
 
 
 @functools.cache
 def load_function(cubin: bytes, name: str, shared_bytes: int, index: int) -> int:
-    use_context(index)
+    adopt(index)
     function = call(driver.cuModuleGetFunction, call(driver.cuModuleLoadData, cubin), name.encode())
     attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     call(driver.cuFuncSetAttribute, function, attribute, shared_bytes)

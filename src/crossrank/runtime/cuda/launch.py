@@ -43,7 +43,7 @@ class Launch:
         )
 
     def load(self, *arguments: Any) -> None:
-        """Loading can block behind a kernel that waits, so load first whatever must run beside one."""
+        """On the current device, which the link makes its own."""
         if not target.INTERPRETED:
             self.start = _starter(self.compile(*arguments), self._num_blocks, arguments)
 
@@ -79,7 +79,7 @@ def _starter(compiled: Any, num_blocks: int, example: tuple[Any, ...]) -> Callab
     def start(stream: int, link: tuple[int, ...], *rest: Any) -> None:
         pack(config, _STREAM_AT, stream, attributes, num_attributes, *link, *(_flatten(rest) if nested else rest))
         if launch(config, function, slots, None):
-            context.use_context(device)  # a new thread has none
+            context.adopt(device)  # a new thread has none
             if code := launch(config, function, slots, None):
                 raise RuntimeError(f"launching {compiled.name} failed with CUDA error {code}")
 

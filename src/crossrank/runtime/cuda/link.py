@@ -9,14 +9,13 @@ from typing import Any
 import torch
 import triton
 
-from crossrank.numerics.cards import limits_of
-from crossrank.runtime import status
+from crossrank.runtime import devices, status
 from crossrank.runtime.cuda import layout, signals
 from crossrank.runtime.cuda.launch import Launch
 from crossrank.runtime.health import Health
 from crossrank.runtime.heap import Heap
 from crossrank.runtime.mesh import SET_UP
-from crossrank.runtime.topology import Card, most_sharers
+from crossrank.runtime.topology import Topology, most_sharers
 
 _INTERPRETED_BLOCKS = 2
 _SPIN_SECONDS = 0.02
@@ -58,18 +57,26 @@ class StreamOrder:
 
 
 class CudaLink:
-    def __init__(self, heap: Heap, health: Health, device: torch.device, cards: list[Card], job: list[Card]) -> None:
-        """`cards` are the island's and `job` the whole group's."""
+    def __init__(
+        self, heap: Heap, health: Health, device: torch.device, topology: Topology, members: list[int]
+    ) -> None:
+        cards = [topology.cards[member] for member in members]
         self.heap, self.health, self.device = heap, health, device
         self.rank, self.size = heap.rank, len(cards)
         # Blocks that wait must all be resident, beside those of the other ranks on the same GPU.
-        sharers = [max(card.most_sharers, sum(other.gpu == card.gpu for other in job)) for card in cards]
+        sharers = [max(card.most_sharers, sum(other.gpu == card.gpu for other in topology.cards)) for card in cards]
         most_sharers[cards[self.rank].gpu] = sharers[self.rank]
         shares = [card.multiprocessors // count for card, count in zip(cards, sharers, strict=True)]
         self.multiprocessors = max(1, min(*shares, layout.MAX_BLOCKS)) if device.type == "cuda" else _INTERPRETED_BLOCKS
         self.num_blocks = min(self.multiprocessors, *(card.max_blocks for card in cards))
-        limits = limits_of(device)
-        self.shared_memory, self.capability = limits.shared_memory, limits.capability
+        # What chooses a call's path or tiles must be the same on all ranks, whose cards and settings may differ.
+        self.shared_memory, self.capability = min(c.shared_memory for c in cards), min(c.capability for c in cards)
+        self.interconnect = topology.interconnect(members)
+        self.threshold_settings = {
+            name: min(other.thresholds.get(name, value) for other in cards)
+            for card in cards
+            for name, value in card.thresholds.items()
+        }
         self._scratch = heap.allocate(layout.scratch_bytes(self.multiprocessors), SET_UP)
         local = torch.zeros(layout.LOCAL_BYTES // 8, dtype=torch.int64)
         local[layout.STATUS // 8], local[layout.TIMEOUT_NS // 8] = health.block.address, int(health.timeout * 1e9)
@@ -96,13 +103,12 @@ class CudaLink:
     @contextlib.contextmanager
     def on_stream(self, handle: int) -> Iterator[None]:
         """Make calls on another library's stream, which may be destroyed afterwards."""
-        with torch.cuda.stream(
-            torch.cuda.ExternalStream(handle, self.device) if handle else torch.cuda.default_stream(self.device)
-        ):
+        stream = torch.cuda.ExternalStream(handle, self.device) if handle else torch.cuda.default_stream(self.device)
+        with torch.cuda.stream(stream):
             try:
                 yield
             finally:
-                if handle and torch.cuda.is_current_stream_capturing():
+                if handle and devices.is_capturing(self.device):
                     self.order = StreamOrder(self.device)
                 elif handle:
                     with torch.cuda.stream(self._own_stream):
@@ -119,8 +125,13 @@ class CudaLink:
         if self._index is None or _current_device() == self._index:
             launch.start(stream, self.arguments, signature, *arguments)
         else:
-            with torch.cuda.device(self._index):
+            with devices.current(self.device):
                 launch.start(stream, self.arguments, signature, *arguments)
+
+    def load(self, launch: Launch, signature: int, *arguments: Any) -> None:
+        """Loading can block behind a kernel that waits, so load first whatever must run beside one."""
+        with devices.current(self.device):
+            launch.load(self.arguments, signature, *arguments)
 
     def barrier(self, signature: int) -> None:
         self.run(self._barrier, signature)
@@ -138,12 +149,12 @@ class CudaLink:
             from crossrank.runtime.cuda.memory import DeviceMemory
             from crossrank.runtime.cuda.multicast import Multicast
 
-            if not isinstance(self.heap.memory, DeviceMemory) or torch.cuda.is_current_stream_capturing():
+            if not isinstance(self.heap.memory, DeviceMemory) or devices.is_capturing(self.device):
                 raise ValueError("nvls_packet needs the P2P transport, and a first call outside any CUDA graph")
             self.barrier(signature)
             self.synchronize()
             self.health.check()
-            self._multicast = Multicast(self.heap, self.device, self.size, layout.MAILBOXES)
+            self._multicast = Multicast(self.heap, self.device, self.size, layout.MAILBOXES, self._scratch.nbytes)
         return self._multicast.address
 
     def synchronize(self) -> None:
@@ -173,4 +184,4 @@ class CudaLink:
 
 def _is_capturing(stream: torch.cuda.Stream) -> bool:
     with torch.cuda.stream(stream):
-        return torch.cuda.is_current_stream_capturing()
+        return devices.is_capturing(stream.device)

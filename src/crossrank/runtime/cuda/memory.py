@@ -6,23 +6,25 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from crossrank.runtime.cuda.context import call, drain
+from crossrank.runtime.cuda.context import call, drained
 from crossrank.runtime.host_memory import HostMemory
 
 DESCRIPTOR_HANDLE = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
 
-def register(address: int, nbytes: int) -> None:
+def register(address: int, nbytes: int, device: torch.device) -> None:
     """Let kernels use host memory, at the same address."""
     flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
-    call(driver.cuMemHostRegister, address, nbytes, flags)
-    if int(call(driver.cuMemHostGetDevicePointer, address, 0)) != address:
-        unregister(address)
-        raise OSError("this GPU can't use host addresses")
+    with drained(device):
+        call(driver.cuMemHostRegister, address, nbytes, flags)
+        if int(call(driver.cuMemHostGetDevicePointer, address, 0)) != address:
+            call(driver.cuMemHostUnregister, address)
+            raise OSError("this GPU can't use host addresses")
 
 
-def unregister(address: int) -> None:
-    call(driver.cuMemHostUnregister, address)
+def unregister(address: int, device: torch.device) -> None:
+    with drained(device):
+        call(driver.cuMemHostUnregister, address)
 
 
 class DeviceMemory:
@@ -46,23 +48,24 @@ class DeviceMemory:
         call(driver.cuMemAddressFree, address, nbytes)
 
     def create(self, nbytes: int) -> int:
-        drain(self._device)
-        try:
-            handle = call(driver.cuMemCreate, nbytes, self._properties, 0)
-        except OSError:
-            torch.cuda.empty_cache()
-            handle = call(driver.cuMemCreate, nbytes, self._properties, 0)
-        try:
-            return int(call(driver.cuMemExportToShareableHandle, handle, DESCRIPTOR_HANDLE, 0))
-        finally:
-            call(driver.cuMemRelease, handle)  # the descriptor holds the memory, and then the mappings do
+        with drained(self._device):
+            try:
+                handle = call(driver.cuMemCreate, nbytes, self._properties, 0)
+            except OSError:
+                torch.cuda.empty_cache()
+                handle = call(driver.cuMemCreate, nbytes, self._properties, 0)
+            try:
+                return int(call(driver.cuMemExportToShareableHandle, handle, DESCRIPTOR_HANDLE, 0))
+            finally:
+                call(driver.cuMemRelease, handle)  # the descriptor holds the memory, and then the mappings do
 
     def map(self, descriptor: int, address: int, nbytes: int) -> None:
-        handle = call(driver.cuMemImportFromShareableHandle, descriptor, DESCRIPTOR_HANDLE)
-        try:
-            self.map_handle(handle, address, nbytes)
-        finally:
-            call(driver.cuMemRelease, handle)
+        with drained(self._device):
+            handle = call(driver.cuMemImportFromShareableHandle, descriptor, DESCRIPTOR_HANDLE)
+            try:
+                self.map_handle(handle, address, nbytes)
+            finally:
+                call(driver.cuMemRelease, handle)
 
     def map_handle(self, handle: Any, address: int, nbytes: int) -> None:
         access = driver.CUmemAccessDesc()
@@ -77,12 +80,13 @@ class DeviceMemory:
             raise
 
     def clear(self, address: int, nbytes: int) -> None:
-        call(driver.cuMemsetD8, address, 0, nbytes)
-        drain(self._device)
+        with drained(self._device):
+            call(driver.cuMemsetD8, address, 0, nbytes)
+        torch.cuda.synchronize(self._device)
 
     def unmap(self, address: int, nbytes: int) -> None:
-        drain(self._device)
-        call(driver.cuMemUnmap, address, nbytes)
+        with drained(self._device):
+            call(driver.cuMemUnmap, address, nbytes)
 
     def tensor(self, address: int, nbytes: int, owner: object) -> torch.Tensor:
         return wrap(address, nbytes, owner, self._device)
@@ -96,15 +100,13 @@ class RegisteredHostMemory(HostMemory):
     def map(self, descriptor: int, address: int, nbytes: int) -> None:
         super().map(descriptor, address, nbytes)
         try:
-            drain(self._device)
-            register(address, nbytes)
+            register(address, nbytes, self._device)
         except OSError:
             super().unmap(address, nbytes)
             raise
 
     def unmap(self, address: int, nbytes: int) -> None:
-        drain(self._device)
-        unregister(address)
+        unregister(address, self._device)
         super().unmap(address, nbytes)
 
     def tensor(self, address: int, nbytes: int, owner: object) -> torch.Tensor:

@@ -118,6 +118,13 @@ def window(call, peer):
 
 
 @device_function
+def peer_at(call, distance):
+    """The rank that follows this one by 0 to `size`. Ranks that visit their peers in this order use different links."""
+    peer = call.rank + distance
+    return tl.where(peer < call.size, peer, peer - call.size)
+
+
+@device_function
 def agree(call, ok, EXTRAS: tl.constexpr = False):
     """Wait until every rank has posted this call, and with EXTRAS until `extra` can be read too.
 
