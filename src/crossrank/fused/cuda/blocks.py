@@ -58,7 +58,7 @@ def _columns(b, first_column, n, F: tl.constexpr):
     step, columns = tl.arange(0, F.block_k)[:, None], first_column + tl.arange(0, F.block_n)[None, :]
     b_ptr, stride = elements(b[0], F.dtype, F.aligned_inputs), whole(b[1], F.aligned_inputs)
     if F.b_by_columns:
-        return b_ptr + columns * stride + step, F.block_k, columns < n
+        return b_ptr + columns * stride + step, tl.constexpr(F.block_k), columns < n
     else:
         return b_ptr + step * stride + columns, F.block_k * stride, columns < whole(n, F.aligned_inputs)
 
