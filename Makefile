@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all test-newest check-pins lint
 
 demo: .venv/models.installed
 	$(BIN)/crossrank generate ibm-granite/granite-3.1-1b-a400m-instruct --ranks 2 \
@@ -13,6 +13,18 @@ test: .venv/test.installed
 
 test-all: .venv/test.installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# The newest release of every dependency, whatever the pins say, in an environment of its own.
+test-newest: .venv/lint.installed
+	$(BIN)/uv venv --quiet --allow-existing --seed --python $(PYTHON) .venv-newest
+	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade --editable ".[test]"
+	PATH="$(CURDIR)/.venv-newest/bin:$$PATH" pytest -q -n 2 --dist loadfile -m "not slow"
+
+check-pins: .venv/lint.installed
+	for version in 3.11 3.13; do \
+		$(BIN)/uv pip compile --quiet pyproject.toml --extra test --constraint constraints.txt \
+			--python-platform x86_64-manylinux_2_34 --python-version $$version > /dev/null || exit 1; \
+	done
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .
