@@ -36,7 +36,7 @@ def test_a_pair_that_maps_but_loses_writes_uses_shm_with_a_warning(ranks):
     results = ranks(3, with_a_lossy_pair)
     assert [result[:2] for result in results] == [("SHM", [6.0])] * 3
     assert "use SHM" in results[0][2]
-    assert "maps, but rank 2's writes don't reach rank 1, rank 2 reads wrong data from rank 1. " in results[0][2]
+    assert "maps, but rank 2's writes don't reach rank 1. " in results[0][2]
 
 
 def with_a_lossy_pair_and_no_shm(world):

@@ -51,9 +51,8 @@ def steps(call: Exchange, rank: int) -> tuple[Exchange, Exchange]:
         )
     if rank == call.root:
         return replace(call, sends=shares, receives=nothing), replace(call, sends=nothing, receives=nothing)
-    sends = tuple(NOTHING if peer in (rank, call.root) else mine for peer in peers)
-    receives = tuple(NOTHING if peer == rank else shares[peer] for peer in peers)
-    return replace(call, sends=nothing, receives=with_root(mine)), replace(call, sends=sends, receives=receives)
+    sends = tuple(NOTHING if peer == call.root else mine for peer in peers)  # to itself too, for a failure to blank
+    return replace(call, sends=nothing, receives=with_root(mine)), replace(call, sends=sends, receives=shares)
 
 
 def _shares(call: Exchange) -> tuple[Piece, ...]:

@@ -104,7 +104,7 @@ class CudaLink:
     def on_stream(self, handle: int) -> Iterator[None]:
         """Make calls on another library's stream, which may be destroyed afterwards."""
         stream = torch.cuda.ExternalStream(handle, self.device) if handle else torch.cuda.default_stream(self.device)
-        with torch.cuda.stream(stream):
+        with devices.current(self.device), torch.cuda.stream(stream):
             try:
                 yield
             finally:
@@ -183,5 +183,5 @@ class CudaLink:
 
 
 def _is_capturing(stream: torch.cuda.Stream) -> bool:
-    with torch.cuda.stream(stream):
-        return devices.is_capturing(stream.device)
+    with devices.current(stream.device), torch.cuda.stream(stream):  # alone, a stream makes a context on GPU 0 too
+        return torch.cuda.is_current_stream_capturing()

@@ -3,8 +3,11 @@
 Behind an IOMMU, or a PCIe switch with ACS, a peer's memory can map without an error and then lose writes.
 
 Each rank writes a pattern and then a flag to every rank, itself included, as the collectives write theirs. The ranks
-meet on the host. Then each looks for every peer's flag and pattern in its own memory, and reads the peer's own pattern
-from the peer's. No kernel waits for another, so a broken pair costs `_PATIENCE_NS` and leaves the group sound.
+meet on the host. Then each looks for every peer's flag and pattern in its own memory. Only if all have arrived does it
+read each peer's own pattern from the peer's memory, since nothing bounds a read that is lost. No kernel waits for
+another, so a broken pair costs `_PATIENCE_NS` and leaves the group sound.
+
+This proves that writes arrive, not that they arrive in order. `crossrank doctor --stress` tests that.
 """
 
 import itertools
@@ -30,10 +33,12 @@ _VERDICTS = (None, "rank {peer}'s writes don't reach rank {rank}", "rank {rank} 
 def find_faults(link: CudaLink, members: list[int]) -> list[str]:
     """Collective, before the link's first call: what fails between its ranks, named by their numbers in `members`."""
     verdicts = torch.zeros(link.size, dtype=torch.int64, device=link.device)
-    for kernel in (write_patterns, check_patterns):
+    for kernel in (write_patterns, check_writes, check_reads):
         link.run(Launch(kernel, link.size, 4), 0, verdicts.data_ptr())
         link.synchronize()
         by_rank = link.heap.gather(verdicts.tolist(), SET_UP)
+        if any(map(any, by_rank)):
+            break
     found = ((_VERDICTS[by_rank[r][p]], members[r], members[p]) for r, p in itertools.permutations(range(link.size), 2))
     return [verdict.format(rank=rank, peer=peer) for verdict, rank, peer in found if verdict]
 
@@ -46,7 +51,7 @@ def write_patterns(link, signature, verdicts):
 
 
 @triton.jit
-def check_patterns(link, signature, verdicts):
+def check_writes(link, signature, verdicts):
     call, peer, thread = signals.attach(link, signature), tl.program_id(0), lanes()
     flag, start, state = signals.window(call, call.rank) + _FLAGS + peer * 8, clock_ns(), peer * 0
     while state == 0:  # the threads' clocks differ, so what they say passes through the reduction too
@@ -54,10 +59,13 @@ def check_patterns(link, signature, verdicts):
         arrived, is_late = load_acquire(flag + thread * 0, thread == 0) == 1, clock_ns() - start > _PATIENCE_NS
         state = tl.max(tl.where(arrived, 2, tl.where(is_late & (thread == 0), 1, 0)), 0)
     tl.debug_barrier()
-    verdict = tl.where((state == 2) & _holds_pattern(call, peer, call.rank), 0, 1)
-    if verdict == 0:
-        verdict = tl.where(_holds_pattern(call, peer, peer), 0, 2)
-    tl.store(words_at(verdicts) + peer, verdict)
+    tl.store(words_at(verdicts) + peer, tl.where((state == 2) & _holds_pattern(call, peer, call.rank), 0, 1))
+
+
+@triton.jit
+def check_reads(link, signature, verdicts):
+    call, peer = signals.attach(link, signature), tl.program_id(0)
+    tl.store(words_at(verdicts) + peer, tl.where(_holds_pattern(call, peer, peer), 0, 2))
 
 
 @device_function

@@ -128,7 +128,7 @@ def peer_at(call, distance):
 def agree(call, ok, EXTRAS: tl.constexpr = False):
     """Wait until every rank has posted this call, and with EXTRAS until `extra` can be read too.
 
-    What a peer's earlier kernels wrote is then visible.
+    What a peer's earlier kernels wrote is then visible, if it is on this GPU or made a `fence` before its `enter`.
     """
     return _await_headers(call, ok, lanes() >= 0, EXTRAS, 0, 0)[0]
 
