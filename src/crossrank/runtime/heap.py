@@ -9,15 +9,19 @@ from typing import Protocol
 
 import torch
 
+from crossrank.runtime import limits
 from crossrank.runtime.control import Control
 
 _MOST_ADDRESSES = 1 << 40  # for one group, so that a process has room for a hundred
+_SET_UP_BYTES = 32 << 20  # for the watchdog's stacks, and Python's own needs until the scratch is mapped
 
 
 class Memory(Protocol):
     granularity: int
 
     def capacity(self) -> int: ...
+    def most_addresses(self) -> int: ...  # that one heap may reserve
+    def shared_limits(self) -> dict[str, limits.MemoryLimit]: ...  # of the cgroups that are charged for it
     def reserve(self, nbytes: int) -> int: ...
     def release(self, address: int, nbytes: int) -> None: ...
     def create(self, nbytes: int) -> int: ...
@@ -29,6 +33,15 @@ class Memory(Protocol):
 
 class NoRoomError(ValueError, MemoryError):
     """Raised on every rank alike. The group stays usable."""
+
+
+def check_addresses(control: Control, nbytes: int, call: str) -> None:
+    """Collective over the whole group: refuse alike if a rank can't map what it needs before it has a heap."""
+    needed, free = nbytes + _SET_UP_BYTES, limits.free_addresses()
+    mine = f"{needed:,} more bytes of address space, and has {free:,}{limits.address_note()}" if needed > free else None
+    for rank, problem in enumerate(control.gather(mine, call)):
+        if problem:
+            raise NoRoomError(f"{call}: rank {rank} needs at least {problem}")
 
 
 class Region:
@@ -51,9 +64,16 @@ class Heap:
     def __init__(self, memory: Memory, control: Control, members: list[int], call: str) -> None:
         self.memory, self.rank = memory, members.index(control.rank)
         self._control, self._members = control, members
-        wanted = min(2 * memory.capacity(), _MOST_ADDRESSES // len(members))
-        self.stride: int = 1 << min(control.gather(wanted, call, members)).bit_length() - 1
-        self.base = memory.reserve(self.stride * len(members))
+        cgroups = memory.shared_limits()
+        capacity = min([memory.capacity(), *(found.limit for found in cgroups.values())])
+        usual = min(2 * capacity, _MOST_ADDRESSES // len(members))
+        wanted = max(memory.granularity, min(usual, memory.most_addresses() // len(members)))
+        offers = self.gather([wanted, limits.address_note() if wanted < usual else "", list(cgroups)], call)
+        wanted, self._why_narrow, _ = min(offers)
+        self.stride: int = 1 << wanted.bit_length() - 1
+        # Each memory limit of this rank's, and how many of the island's ranks are under it.
+        self._cgroups = [(found, sum(key in keys for *_, keys in offers)) for key, found in cgroups.items()]
+        self.base = self._reserve(call)
         self._sizes: dict[int, int] = {}  # by offset
         self._mapped: dict[int, set[int]] = {}  # by offset, the ranks whose copies are mapped here
         self._dropped: set[int] = set()
@@ -93,13 +113,33 @@ class Heap:
         while self._dropped:
             self._free(self._dropped.pop())
 
+    def _reserve(self, call: str) -> int:
+        """Collective: the start of a range for all ranks' copies."""
+        nbytes, base, mine = self.stride * len(self._members), 0, None
+        try:
+            base = self.memory.reserve(nbytes)
+        except OSError as error:
+            mine = str(error).removesuffix(limits.address_note()) + limits.address_note()
+        try:
+            for rank, problem in zip(self._members, self.gather(mine, call), strict=True):
+                if problem:
+                    raise NoRoomError(f"{call} needs {nbytes:,} bytes of address space; on rank {rank}: {problem}")
+        except BaseException:
+            if mine is None:
+                self.memory.release(base, nbytes)
+            raise
+        return base
+
     def _share(self, offset: int, size: int, call: str) -> str | None:
         """Create this rank's copy and map everyone's. Returns what went wrong."""
         control, problem, descriptors = self._control, None, {}
         others = [peer for peer in self._members if peer != control.rank]
         try:
             if offset + size > self.stride:
-                raise OSError(f"a group holds at most {self.stride:,} bytes a rank")
+                raise OSError(f"a group holds at most {self.stride:,} bytes a rank{self._why_narrow}")
+            for found, num_sharing in self._cgroups:
+                if size * num_sharing > found.limit:
+                    raise OSError(f"{found.file} allows {found.limit:,} bytes for {num_sharing} of the ranks")
             descriptors[control.rank] = self.memory.create(size)
         except OSError as error:
             problem = str(error)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from crossrank.runtime import limits
 from crossrank.runtime.cuda.context import call, drain
 from crossrank.runtime.host_memory import HostMemory
 
@@ -38,6 +39,13 @@ class DeviceMemory:
 
     def capacity(self) -> int:
         return int(torch.cuda.get_device_properties(self._device).total_memory)
+
+    def most_addresses(self) -> int:
+        """The driver's ranges count whole against `ulimit -v`, so leave most of it to tensors and later groups."""
+        return limits.free_addresses() // 4
+
+    def shared_limits(self) -> dict[str, limits.MemoryLimit]:
+        return {}
 
     def reserve(self, nbytes: int) -> int:
         return int(call(driver.cuMemAddressReserve, nbytes, self.granularity, 0, 0))
