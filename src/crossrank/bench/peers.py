@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from crossrank.bench.timing import gather
 from crossrank.errors import require_extra
+from crossrank.runtime import cores, limits
 from crossrank.runtime.group import Group
 from crossrank.runtime.mpi import join_communicator
 
@@ -25,12 +26,12 @@ Result = TypeVar("Result")
 def under_mpirun(fn: Callable[..., Result], size: int, *args: Any) -> Result:
     """Rank 0's result of `fn(group, comm, *args)` on CPU ranks that Open MPI starts and joins by shared memory."""
     require_extra("mpi4py", "bench")
-    cores = len(os.sched_getaffinity(0))
     # Open MPI 5 calls its shared memory "sm", but still takes version 4's name.
-    settings = {"pml": "ob1", "btl": "self,vader", "mpi_yield_when_idle": str(int(size > cores))}
+    settings = {"pml": "ob1", "btl": "self,vader", "mpi_yield_when_idle": str(int(size > limits.usable_cores()))}
     command = [_mpirun(), "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", str(size)]
     command += [word for setting in settings.items() for word in ("--mca", *setting)]
-    environment = {"OMP_NUM_THREADS": str(max(1, cores // size)), **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    threads = cores.threads_each(size)
+    environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "call").write_bytes(cloudpickle.dumps((fn, args)))
         # Run as a module of mpi4py, a rank that raises ends the others.
@@ -66,9 +67,7 @@ def _mpirun() -> str:
 
 def _be_rank(folder: Path) -> None:
     comm = require_extra("mpi4py.MPI", "bench").COMM_WORLD
-    cores = sorted(os.sched_getaffinity(0))
-    if share := len(cores) // comm.size:
-        os.sched_setaffinity(0, cores[comm.rank * share :][:share])
+    os.sched_setaffinity(0, cores.divide(comm.size)[comm.rank])
     fn, args = cloudpickle.loads((folder / "call").read_bytes())
     with join_communicator(comm, torch.device("cpu")) as group:
         result = fn(group, comm, *args)

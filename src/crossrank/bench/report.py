@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import platform
 import re
 import statistics
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 
 from crossrank.errors import require_extra
+from crossrank.runtime import limits
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def machine(device: torch.device) -> str:
         hardware = torch.cuda.get_device_name(device)
     else:
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        hardware = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
+        hardware = f"{limits.usable_cores()} cores of {model[1] if model else platform.machine()}"
     return ", ".join([hardware, *(f"{name} {version(name)}" for name in ("torch", "triton", "numba"))])
 
 

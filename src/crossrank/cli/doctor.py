@@ -19,7 +19,7 @@ import torch.distributed as dist
 from crossrank.cli.checked_calls import CheckedCalls
 from crossrank.errors import Error, NoTransportError
 from crossrank.numerics.cache import cache_folder
-from crossrank.runtime import devices, join, launchers, mps, pool, settings
+from crossrank.runtime import devices, join, launchers, limits, mps, pool, settings
 from crossrank.runtime.group import Group
 
 _PACKAGES = ("crossrank", "torch", "numba", "triton", "cuda-bindings", "transformers")
@@ -79,7 +79,7 @@ def _versions() -> Iterator[str]:
 
 
 def _devices() -> Iterator[str]:
-    yield f"CPU: {len(os.sched_getaffinity(0))} cores, {torch.backends.cpu.get_cpu_capability()}"
+    yield f"CPU: {limits.usable_cores()} cores, {torch.backends.cpu.get_cpu_capability()}"
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     for index in gpus:
         gpu = torch.cuda.get_device_properties(index)

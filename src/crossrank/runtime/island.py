@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import torch
 
 from crossrank.numerics import target
-from crossrank.runtime import host_memory, logs, status
+from crossrank.runtime import cores, host_memory, logs, status
 from crossrank.runtime.control import Control
 from crossrank.runtime.health import Health
-from crossrank.runtime.heap import Heap, Memory, NoRoomError
+from crossrank.runtime.heap import Heap, Memory, NoRoomError, check_addresses
 from crossrank.runtime.mesh import SET_UP
 from crossrank.runtime.topology import Topology
 
@@ -30,6 +30,9 @@ class Island:
         self.members = topology.island_of(control.rank)
         self.rank, self.size, self.device = self.members.index(control.rank), len(self.members), device
         self.uses_triton = device.type == "cuda" or target.triton_on_cpu
+        host = next(host for host in topology.hosts if control.rank in host)
+        self.crowding = cores.settle(topology.cards[control.rank], [topology.cards[rank] for rank in host])
+        check_addresses(control, status.block_bytes(self.size), SET_UP)
         self.health = Health(self._share_status_block(control), self.members, control)
         undo.callback(Watchdog(self.health, control).close)
         if device.type == "cuda":
@@ -87,6 +90,5 @@ class Island:
         else:
             from crossrank.runtime.cpu.link import CpuLink
 
-            crowded = len({core for card in cards for core in card.cores}) < self.size
-            self.link = CpuLink(self.heap, self.health, crowded)
+            self.link = CpuLink(self.heap, self.health, self.crowding)
         undo.callback(self.link.close)

@@ -18,7 +18,7 @@ import torch
 
 from crossrank.errors import Error, PeerLostError
 from crossrank.numerics import target
-from crossrank.runtime import devices, failures, supervisor
+from crossrank.runtime import cores, devices, failures, supervisor
 from crossrank.runtime import mps as mps_service
 from crossrank.runtime.group import check_settings
 from crossrank.runtime.mesh import SET_UP
@@ -93,7 +93,7 @@ class RankPool:
             wait_for_end = subprocess.Popen(
                 [sys.executable, "-c", _START, json.dumps(job)],
                 stdin=subprocess.DEVNULL,
-                env={"OMP_NUM_THREADS": str(supervisor.threads_each(world_size)), **os.environ},
+                env={"OMP_NUM_THREADS": str(cores.threads_each(world_size)), **os.environ},
                 pass_fds=[line.fileno(), *channels],
             ).wait
         _close(line, *(theirs for _, theirs in pipes))
@@ -206,7 +206,7 @@ def _fork(job: dict[str, Any], ours: list[Any]) -> Callable[[], object]:
         _close(*ours)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(supervisor.threads_each(len(job["channels"])))
+            torch.set_num_threads(cores.threads_each(len(job["channels"])))
         pool_rank.main(job)
 
     return functools.partial(os.waitpid, supervisor.fork(supervise), 0)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from crossrank.runtime import launchers, lifeline, rendezvous, supervisor
+from crossrank.runtime import cores, launchers, lifeline, rendezvous, supervisor
 from crossrank.runtime import mps as mps_service
 from crossrank.runtime.group import check_settings
 from crossrank.runtime.supervisor import GRACE_SECONDS, ExitCodes
@@ -44,7 +44,7 @@ def run(command: Sequence[str], size: int, mps: bool) -> dict[int, int]:
 
 def _supervise(command: Sequence[str], size: int, mps: bool, ours: socket.socket, line: int, port: int) -> None:
     ours.close()
-    defaults = {"OMP_NUM_THREADS": supervisor.threads_each(size), "GLOO_SOCKET_IFNAME": "lo"}
+    defaults = {"OMP_NUM_THREADS": cores.threads_each(size), "GLOO_SOCKET_IFNAME": "lo"}
     job = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     job |= {"TORCHELASTIC_USE_AGENT_STORE": True, launchers.RUN_VARIABLE: secrets.token_hex(16)}
     os.environ.update({name: str(value) for name, value in {**defaults, **os.environ, **job}.items()})

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from multiprocessing.connection import wait
 from typing import NoReturn
 
-from crossrank.runtime import lifeline
+from crossrank.runtime import cores, lifeline
 from crossrank.runtime import mps as mps_service
 
 GRACE_SECONDS = 2.0  # for the other ranks to meet a failure in their own code
@@ -70,12 +70,12 @@ def supervise(
     # These reach a whole process group, and the ranks' kernels must end before the supervisor does.
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGTERM, signal.SIGHUP)}
     with mps_service.private_service() if mps else contextlib.nullcontext():
-        supervisor, ranks = os.getpid(), {}
+        supervisor, ranks, shares = os.getpid(), {}, cores.divide(size)
         for rank in range(size):
             if (pid := os.fork()) == 0:
                 for number, handler in handlers.items():
                     signal.signal(number, handler)
-                _start(be_rank, rank, size, supervisor)
+                _start(be_rank, rank, shares[rank], supervisor)
             ranks[pid] = rank
         for descriptor in theirs:
             os.close(descriptor)
@@ -83,18 +83,12 @@ def supervise(
         _watch(ranks, line, 0.6 if not uses_gpu else 120 if mps_service.is_running() else 10)
 
 
-def threads_each(size: int) -> int:
-    return max(1, len(os.sched_getaffinity(0)) // size)
-
-
-def _start(be_rank: Callable[[int], None], rank: int, size: int, supervisor: int) -> NoReturn:
+def _start(be_rank: Callable[[int], None], rank: int, cpus: list[int], supervisor: int) -> NoReturn:
     code = 1
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() == supervisor:
-            cores = sorted(os.sched_getaffinity(0))
-            if share := len(cores) // size:
-                os.sched_setaffinity(0, cores[rank * share : (rank + 1) * share])
+            os.sched_setaffinity(0, cpus)  # before it touches memory, which then comes from these CPUs' node
             be_rank(rank)
             code = 0
     except BrokenPipeError:  # the launcher has stopped listening

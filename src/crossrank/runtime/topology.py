@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 import torch
 
 from crossrank.errors import MismatchError, NoTransportError
-from crossrank.runtime import settings
+from crossrank.runtime import limits, settings
 from crossrank.runtime.control import Control
 from crossrank.runtime.mesh import SET_UP
 
@@ -32,6 +32,7 @@ class Card:
     multiprocessors: int = 0
     most_sharers: int = 1
     neighbours: list[int] = field(default_factory=list)  # ranks that it reached by a Unix socket
+    quotas: dict[str, float] = field(default_factory=limits.cpu_quotas)
 
     @classmethod
     def of_this_process(cls, device: torch.device) -> "Card":

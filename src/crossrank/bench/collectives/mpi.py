@@ -1,7 +1,6 @@
 """CPU collectives beside Open MPI's, on the same memory."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from crossrank.bench.collectives import checked
 from crossrank.bench.peers import process_group
 from crossrank.bench.report import Row, Table, byte_size
 from crossrank.errors import require_extra
+from crossrank.runtime import cores
 from crossrank.runtime.group import Group
 
 _SIZES = (64, 4 << 10, 64 << 10, 1 << 20, 64 << 20)
@@ -28,9 +28,9 @@ def tables(group: Group, comm: Any, options: Options, update_rate: float) -> lis
 def crowded(group: Group, comm: Any, options: Options) -> Table:
     tensors = [torch.empty(1024)]
     candidates = {"ours": checked.ours(tensors, group), "Open MPI": _open_mpi(tensors, group, comm)}
-    cores = set().union(*timing.gather(list(os.sched_getaffinity(0)), group))
+    num_cores = cores.usable_together(group._topology.cards)
     row = Row.of("4 KiB", timing.compare(candidates, group, seconds=options.seconds))
-    return Table(f"float32 all_reduce, {group.size} ranks on {len(cores)} cores", [row])
+    return Table(f"float32 all_reduce, {group.size} ranks on {num_cores} cores", [row])
 
 
 def _all_reduce(group: Group, comm: Any, options: Options, update_rate: float) -> list[Table]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from crossrank.engine.setup import Setup
 from crossrank.errors import require_extra
 from crossrank.models.config import Config
+from crossrank.runtime import limits
 
 
 class Peer(Protocol):
@@ -66,7 +67,7 @@ class LlamaCpp:
         model = self._lib.llama_model_load_from_file(os.fsencode(file), self._lib.llama_model_default_params())
         settings = self._lib.llama_context_default_params()
         settings.n_ctx = 1024
-        settings.n_threads = settings.n_threads_batch = len(os.sched_getaffinity(0))
+        settings.n_threads = settings.n_threads_batch = limits.usable_cores()
         self._context = self._lib.llama_init_from_model(model, settings) if model else None
         if not self._context:
             raise OSError(f"llama.cpp can't load {file}")

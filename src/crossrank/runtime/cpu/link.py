@@ -4,6 +4,7 @@ import ctypes
 import threading
 
 from crossrank.runtime import failures, status
+from crossrank.runtime.cores import Crowding
 from crossrank.runtime.cpu import signals
 from crossrank.runtime.health import Health
 from crossrank.runtime.heap import Heap
@@ -14,14 +15,14 @@ _ALWAYS_ABORTED = (ctypes.c_int64 * 1)(1)  # the status block of a closed group,
 
 
 class CpuLink:
-    def __init__(self, heap: Heap, health: Health, crowded: bool) -> None:
-        """Where ranks outnumber cores, `crowded`, spinning only keeps the awaited rank from running."""
-        self.heap, self.health, self.crowded = heap, health, crowded
+    def __init__(self, heap: Heap, health: Health, crowding: Crowding) -> None:
+        """Among crowded ranks, spinning only keeps the awaited one from running. Yielding uses up a quota as well."""
+        self.heap, self.health, self.crowded = heap, health, any(crowding)
         self.rank, self.size = heap.rank, len(health.members)
         self._scratch = heap.allocate(signals.MAILBOXES + self.size * signals.MAILBOX_BYTES, SET_UP)
         self._callback = self._on_trouble
         self._wait = threading.local()
-        spins = 0 if crowded else _SPINS
+        spins = signals.SLEEP_AT_ONCE if crowding.quota else 0 if crowding.cores else _SPINS
         fields = heap.base, heap.stride, self.rank, self.size, health.block.address, spins, id(self._callback)
         self._words = (ctypes.c_int64 * 16)(*fields)
         self.address = ctypes.addressof(self._words)

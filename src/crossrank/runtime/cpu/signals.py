@@ -50,6 +50,7 @@ WORKSPACE = PACKETS + 2 * PACKET_BYTES  # 512 KiB that no peer touches
 MAILBOXES = 4 << 20  # one for each peer, for send and receive
 MAILBOX_BYTES = 576 << 10
 
+SLEEP_AT_ONCE = -1  # for SPINS: don't yield either
 WIPE_PERIOD = 1 << 30
 _YIELD_NS, _SLEEP_NS = 2_000_000, 20_000_000
 _FUTEX_WAIT, _FUTEX_WAKE = 0, 1
@@ -127,6 +128,8 @@ def is_set(flag: Flag) -> bool:
 def wait_slowly(link: int, peer: int, signature: int, step: int, flag: Flag, other: Flag) -> None:
     """Wait for a flag that `peer` writes, or for another flag."""
     spins, start = load(link + SPINS), 0
+    # The other flag's writer may ring another bell, so a wait for two flags always yields first.
+    yield_ns = 0 if spins == SLEEP_AT_ONCE and flag[0] == other[0] else _YIELD_NS
     bell = window(link, peer) + BELL
     sleepers = window(link, load(link + RANK)) + SLEEPERS + 8 * peer
     sleep = stack_words()
@@ -147,12 +150,12 @@ def wait_slowly(link: int, peer: int, signature: int, step: int, flag: Flag, oth
             continue
         now = clock_ns()
         start = start or now
-        if now - start < _YIELD_NS:
+        if now - start < yield_ns:
             syscall((SYS_SCHED_YIELD, 0))
         elif asleep:
             asleep = 0
         else:
-            if now >= next_look:
+            if now >= next_look and now - start >= _YIELD_NS:
                 # `departed` was read before the word was: a peer may leave right after its last signal.
                 trouble(link, WAITING, signature, step, ~peer if departed else peer, now - start if next_look else 0)
                 departed = load_acquire(load(link + STATUS) + 8 * (DEPARTED + peer))
