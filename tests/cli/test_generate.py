@@ -90,7 +90,7 @@ def test_a_model_that_doesnt_fit_gets_one_line(capsys, tmp_path):
     write_config(tmp_path, QWEN3_5 | {"num_experts": 1 << 16})
     assert main(["generate", str(tmp_path), "--random-weights", "--device", "cpu", "--prompt-ids", "1", "--quiet"]) == 1
     assert re.fullmatch(
-        r"crossrank: each rank needs 16508.\d+ GB for its weights, and has .* free\n", capsys.readouterr().err
+        r"crossrank: each rank needs 16508.\d+ GB for its weights, and has .* free.*\n", capsys.readouterr().err
     )
 
 

@@ -1,43 +1,49 @@
 """Fits the weights and the caches into the memory that is free."""
 
-import re
-from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
-from crossrank.engine.exchange import exchange
 from crossrank.engine.setup import Limits
 from crossrank.models.batch import Capacity
 from crossrank.models.decoder import Decoder
+from crossrank.runtime import limits as process_limits
 from crossrank.runtime.group import Group
 from crossrank.runtime.heap import NoRoomError
-from crossrank.runtime.host_memory import HostMemory
 
+_CALL = "LLM()"
 _PAGE_SIZE = 64
 _TOKENS_A_SEQUENCE = 2048  # what the cache allows for, unless one whole context is more
 
 
-def free_bytes(group: Group) -> int:
+class Room(NamedTuple):
+    nbytes: int
+    cause: str = ""  # for the end of an error: the limit that leaves no more
+
+
+def find_room(group: Group) -> Room:
     """Collective, before anything is loaded: the least that any rank has to itself."""
     topology = group._topology
     if group.device.type == "cuda":
         torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info(group.device)[0]
         num_sharing = sum(card.gpu == topology.cards[group.rank].gpu for card in topology.cards)
+        room = Room(torch.cuda.mem_get_info(group.device)[0] // num_sharing)
     else:
-        free = _free_host_bytes()
-        num_sharing = next(len(host) for host in topology.hosts if group.rank in host)
-    return min(exchange(group, free // num_sharing))
+        room = _host_room(group)
+    addresses = Room(process_limits.free_addresses(), process_limits.address_note())  # a GPU's memory takes them too
+    return min(Room(*theirs) for theirs in _gather(group, min(room, addresses)))
 
 
-def check_fits(what: str, num_bytes: int, free: int) -> None:
-    if num_bytes > free:
-        raise NoRoomError(f"each rank needs {num_bytes / 1e9:.2f} GB for {what}, and has {free / 1e9:.2f} GB free")
+def check_fits(what: str, num_bytes: int, free: Room) -> None:
+    if num_bytes > free.nbytes:
+        raise NoRoomError(
+            f"each rank needs {num_bytes / 1e9:.2f} GB for {what}, and has {free.nbytes / 1e9:.2f} GB free{free.cause}"
+        )
 
 
-def choose_capacity(model: Decoder, context: int, limits: Limits, free: int, device: torch.device) -> Capacity:
-    """Unless `limits` say otherwise, the caches leave a third of the `free` memory for the steps' own tensors."""
-    on_gpu = device.type == "cuda"
+def choose_capacity(model: Decoder, context: int, limits: Limits, room: Room, device: torch.device) -> Capacity:
+    """Unless `limits` say otherwise, the caches leave a third of the `room` for the steps' own tensors."""
+    on_gpu, free = device.type == "cuda", room.nbytes
     token_bytes = sum(layer.mixer.token_bytes for layer in model.layers)
     slot_bytes = sum(layer.mixer.slot_bytes for layer in model.layers)
     num_slots = limits.max_batch or max(1, min(64 if on_gpu else 32, free // 3 // max(slot_bytes, 1)))
@@ -49,11 +55,23 @@ def choose_capacity(model: Decoder, context: int, limits: Limits, free: int, dev
         num_pages = max(1, min(wanted, (free * 2 // 3 - num_slots * slot_bytes) // max(token_bytes * _PAGE_SIZE, 1)))
     num_slots = min(num_slots, num_pages)  # each sequence takes a page
     cache_bytes = num_slots * slot_bytes + num_pages * _PAGE_SIZE * token_bytes
-    check_fits(f"a cache of {num_pages * _PAGE_SIZE:,} tokens in {num_slots} sequences", cache_bytes, free)
+    check_fits(f"a cache of {num_pages * _PAGE_SIZE:,} tokens in {num_slots} sequences", cache_bytes, room)
     prefill_chunk = min(limits.prefill_chunk or (8192 if on_gpu else 1024), num_pages * _PAGE_SIZE)
     return Capacity(num_slots, num_pages, _PAGE_SIZE, prefill_chunk, min(context, num_pages * _PAGE_SIZE))
 
 
-def _free_host_bytes() -> int:
-    available = int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0]) << 10
-    return min(available, HostMemory(1).capacity())
+def _host_room(group: Group) -> Room:
+    """The host's ranks share its memory, and those in a cgroup share what is left of its limit."""
+    host = next(host for host in group._topology.hosts if group.rank in host)
+    mine = process_limits.memory_limits(throttling=True)
+    cgroups = _gather(group, list(mine))
+    rooms = [Room(process_limits.available_memory() // len(host))]
+    for key, (file, limit, free) in mine.items():
+        rooms.append(Room(free // sum(key in cgroups[rank] for rank in host), f"; {file} allows {limit / 1e9:.2f} GB"))
+    return min(rooms)
+
+
+def _gather(group: Group, value: object) -> list[Any]:
+    group._agree(_CALL)
+    with group._health.guard(_CALL):
+        return group._control.gather(value, _CALL)

@@ -31,10 +31,11 @@ class Worker:
     def __init__(
         self, group: Group, setup: Setup, limits: Limits, on_bytes: Callable[[int], None] | None = None
     ) -> None:
-        free = memory.free_bytes(group)
-        memory.check_fits("its weights", setup.weight_bytes, free)
+        room = memory.find_room(group)
+        memory.check_fits("its weights", setup.weight_bytes, room)
         model, self.weight_bytes = setup.load(group, on_bytes)
-        self.capacity = memory.choose_capacity(model, setup.context, limits, free - setup.weight_bytes, group.device)
+        room = room._replace(nbytes=room.nbytes - setup.weight_bytes)
+        self.capacity = memory.choose_capacity(model, setup.context, limits, room, group.device)
         self.runner = Runner(model, group, self.capacity)
         self._runs_ahead = group.device.type == "cuda"
         self.begin(Sampling(), ())

@@ -9,6 +9,8 @@ from typing import Any, Protocol
 import torch
 
 from crossrank.errors import require_extra
+from crossrank.models.mapped_file import MappedFile
+from crossrank.runtime import limits
 
 
 class Tensors(Protocol):
@@ -29,7 +31,7 @@ class StoredTensors:
             if not file.is_file():
                 raise FileNotFoundError(f"the weight file {file} is missing")
             try:
-                reader = safetensors.safe_open(file, framework="pt")
+                reader = MappedFile(file) if limits.address_limit() else safetensors.safe_open(file, framework="pt")
             except safetensors.SafetensorError as error:
                 size = file.stat().st_size
                 raise ValueError(f"the weight file {file} ({size:,} bytes) is truncated or damaged: {error}") from None
