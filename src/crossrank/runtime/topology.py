@@ -9,7 +9,7 @@ import torch
 
 from crossrank.errors import MismatchError, NoTransportError
 from crossrank.numerics.cards import limits_of
-from crossrank.runtime import interconnect, settings
+from crossrank.runtime import interconnect, limits, settings
 from crossrank.runtime.control import Control
 from crossrank.runtime.interconnect import PATHS, Interconnect
 from crossrank.runtime.mesh import SET_UP
@@ -39,6 +39,7 @@ class Card:
     shared_memory: int = 0
     most_sharers: int = 1
     neighbours: list[int] = field(default_factory=list)  # ranks that it reached by a Unix socket
+    quotas: dict[str, float] = field(default_factory=limits.cpu_quotas)
 
     @classmethod
     def of_this_process(cls, device: torch.device) -> "Card":
@@ -48,10 +49,10 @@ class Card:
         if level[0] == "LOC":  # as in NCCL, it rules out P2P altogether
             disabled["P2P"] = disabled["P2P"] or level[1]
         thresholds = {name: value for name in THRESHOLD_SETTINGS if (value := settings.integer(name, 0, 1 << 40))}
-        cores, limits = sorted(os.sched_getaffinity(0)), limits_of(device)
+        cores, gpu = sorted(os.sched_getaffinity(0)), limits_of(device)
         card = cls(device.type, disabled, cores, settings.integer("MAX_BLOCKS", 64, 256), thresholds, level)
-        card.multiprocessors, card.capability = limits.multiprocessors, limits.capability
-        card.shared_memory = limits.shared_memory
+        card.multiprocessors, card.capability = gpu.multiprocessors, gpu.capability
+        card.shared_memory = gpu.shared_memory
         if device.type == "cuda":
             card.gpu, card.gpu_index = str(torch.cuda.get_device_properties(device).uuid), device.index
             card.most_sharers = most_sharers.get(card.gpu, 1)
