@@ -66,8 +66,7 @@ def test_with_nothing_left_every_rank_says_why(ranks):
 
 
 def refuse_settings(world):
-    names = "NCCL_P2P_DISABLE CROSSRANK_DEBUG NCCL_DEBUG_SUBSYS CROSSRANK_SOCKET_IFNAME NCCL_DEBUG_FILE".split()
-    for name in names:
+    for name in (f"CROSSRANK_{name}" for name in "P2P_DISABLE DEBUG DEBUG_SUBSYS SOCKET_IFNAME DEBUG_FILE".split()):
         with pytest.raises(ValueError, match=name):
             fresh_group(world, env={"CROSSRANK_DEBUG": "warn", name: "/nonexistent/value"})
     logs.configure(1)

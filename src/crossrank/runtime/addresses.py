@@ -44,10 +44,11 @@ def interfaces() -> list[Interface]:
 def named() -> Interface | None:
     """The first interface that SOCKET_IFNAME allows: a list of prefixes, negated by ^, or of exact names after =."""
     variable, value = settings.lookup("SOCKET_IFNAME")
-    if not value:
+    if not value or (len(value) == 1 and not settings.is_ours(variable)):  # NCCL ignores a single character
         return None
     listed = value.lower().removeprefix("^")
-    patterns = [pattern.strip() for pattern in listed.removeprefix("=").split(",") if pattern.strip()]
+    # NCCL's lists may give a name a port, which it ignores for sockets.
+    patterns = [name for entry in listed.removeprefix("=").split(",") if (name := entry.partition(":")[0].strip())]
 
     def matches(interface: Interface, pattern: str) -> bool:
         return interface.name.lower() == pattern if listed[0] == "=" else interface.name.lower().startswith(pattern)
@@ -59,7 +60,9 @@ def named() -> Interface | None:
         allowed = [each for pattern in patterns for each in present if matches(each, pattern)]
     if not allowed:
         names = ", ".join(dict.fromkeys(each.name for each in present))
-        raise ValueError(f"{variable}={value} matches no interface that is up and has an address; those are: {names}")
+        problem = f"{variable}={value} matches no interface that is up and has an address (those are: {names})"
+        settings.reject(variable, problem, "crossrank chooses one itself")
+        return None
     return allowed[0]
 
 

@@ -17,7 +17,7 @@ _LEVELS = {"VERSION": logging.WARNING, "WARN": logging.WARNING, "INFO": logging.
 _NAMES = {logging.WARNING: "WARN", TRACE: "TRACE"}
 _OURS = ("ENV", "INIT", "COLL", "P2P", "SHM", "NET")
 # Names that mean nothing here, but that a list written for NCCL may hold.
-_ONLY_NCCL = "GRAPH TUNING ALLOC CALL PROXY NVLS BOOTSTRAP REG PROFILE RAS DESTROY".split()
+_ONLY_NCCL = "GRAPH TUNING ALLOC ALLOC_HOST CALL PROXY NVLS BOOTSTRAP REG PROFILE RAS DESTROY".split()
 
 _log = logging.getLogger("crossrank")
 
@@ -50,10 +50,7 @@ class _Handler(logging.Handler):
 
 def configure(rank: int) -> None:
     """Apply the settings to this process. Without DEBUG, the program's own `logging` set-up decides."""
-    variable, value = settings.lookup("DEBUG")
-    if value.upper() not in ("", "NONE", *_LEVELS):
-        raise ValueError(f"{variable} must be one of {', '.join(_LEVELS)}, not {value!r}")
-    level, subsystems = _LEVELS.get(value.upper()), _subsystems()
+    level, subsystems = _level(), _subsystems()
     for old in [handler for handler in _log.handlers if isinstance(handler, _Handler)]:
         _log.removeHandler(old)
         _log.setLevel(logging.NOTSET)
@@ -67,6 +64,10 @@ def configure(rank: int) -> None:
             handler.write("VERSION", _versions())
     for variable, value in settings.in_force():
         info("ENV", "%s set by environment to %s", variable, value)
+
+
+def warning(message: str, *arguments: Any) -> None:
+    _log.warning(message, *arguments)
 
 
 def info(subsystem: str, message: str, *arguments: Any) -> None:
@@ -85,10 +86,18 @@ def connection(channel: int, src: str, dst: str, route: str, direction: str = ""
     _log.info("Channel %s : %s -> %s%s via %s", number, src, dst, way, route, extra={"subsystems": [transport, "INIT"]})
 
 
+def _level() -> int | None:
+    """NCCL takes a level that it doesn't know for none, and its ABORT lies between INFO and TRACE."""
+    variable, value = settings.lookup("DEBUG")
+    if settings.is_ours(variable) and value.upper() not in ("", "NONE", *_LEVELS):
+        raise ValueError(f"{variable} must be one of {', '.join(_LEVELS)}, not {value!r}")
+    return logging.INFO if value.upper() == "ABORT" else _LEVELS.get(value.upper())
+
+
 def _subsystems() -> tuple[set[str], bool]:
     variable, value = settings.lookup("DEBUG_SUBSYS")
     names = {name.strip() for name in (value or "ALL").upper().removeprefix("^").split(",")} - {""}
-    if unknown := names - {"ALL", *_OURS, *_ONLY_NCCL}:
+    if settings.is_ours(variable) and (unknown := names - {"ALL", *_OURS, *_ONLY_NCCL}):
         raise ValueError(f"{variable} must list some of {', '.join(_OURS)} or ALL, not {min(unknown)!r}")
     return set(_OURS) if "ALL" in names else names, value.startswith("^")
 
@@ -101,7 +110,9 @@ def _file() -> str:
     try:
         open(path, "a").close()
     except OSError as error:
-        raise ValueError(f"{variable} must name a file that can be written: {error}") from None
+        problem = f"{variable} must name a file that can be written: {error}"
+        settings.reject(variable, problem, "the log goes to standard output, as in NCCL")
+        return ""
     return os.path.abspath(path)
 
 

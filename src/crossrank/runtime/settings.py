@@ -1,10 +1,17 @@
-"""Settings from the environment. Each is CROSSRANK_X; if NCCL has it too, NCCL_X counts where ours is unset."""
+"""Settings from the environment. Each is CROSSRANK_X; if NCCL has it too, NCCL_X counts where ours is unset.
+
+A bad value of ours raises. NCCL's variables may have been set for NCCL alone, in any version, so theirs never do.
+"""
 
 import contextlib
+import functools
+import logging
 import os
+import re
 from collections.abc import Iterator
 
-_ALSO_NCCL = {"P2P_DISABLE", "SHM_DISABLE", "NET_DISABLE_INTRA", "SOCKET_IFNAME", "DEBUG", "DEBUG_SUBSYS", "DEBUG_FILE"}
+_ALSO_NCCL = "DEBUG DEBUG_FILE DEBUG_SUBSYS NET_DISABLE_INTRA P2P_DISABLE P2P_LEVEL SHM_DISABLE SOCKET_IFNAME".split()
+_ONLY_OURS = "FUSED_PACKET_BYTES HOSTID MAX_BLOCKS MAX_SHARED_MEMORY ONE_SHOT_BYTES PACKET_BYTES RING_BYTES".split()
 _FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
@@ -16,12 +23,26 @@ def lookup(name: str) -> tuple[str, str]:
     return f"CROSSRANK_{name}", ""
 
 
+def is_ours(variable: str) -> bool:
+    return variable.startswith("CROSSRANK_")
+
+
+def reject(variable: str, problem: str, instead: str) -> None:
+    """Raise for a variable of ours. For one of NCCL's, warn once of what happens `instead`."""
+    if is_ours(variable):
+        raise ValueError(problem) from None
+    _warn_once(f"{problem}; {instead}")
+
+
 def flag(name: str) -> str | None:
     """`VARIABLE=value` if the setting is on, else None."""
     variable, value = lookup(name)
-    if value and value.lower() not in _FLAGS:
-        raise ValueError(f"{variable} must be 0 or 1, not {value!r}")
-    return f"{variable}={value}" if _FLAGS.get(value.lower()) else None
+    if (on := _FLAGS.get(value.lower() or "0")) is None:
+        # NCCL reads the value with C's strtol, which takes a prefix in any base, and compares it with 1.
+        on = not is_ours(variable) and bool(re.match(r"\+?(0x0*1(?![\da-f])|0+1(?![0-7])|1(?!\d))", value.lower()))
+        if not on:
+            reject(variable, f"{variable} must be 0 or 1, not {value!r}", "it counts as 0, as in NCCL")
+    return f"{variable}={value}" if on else None
 
 
 def integer(name: str, default: int, most: int) -> int:
@@ -33,7 +54,7 @@ def integer(name: str, default: int, most: int) -> int:
 
 def in_force() -> list[tuple[str, str]]:
     """The variables that decide a setting, with their values."""
-    return [found for found in map(lookup, [*sorted(_ALSO_NCCL), "HOSTID", "MAX_BLOCKS"]) if found[1]]
+    return [found for found in map(lookup, _ALSO_NCCL + _ONLY_OURS) if found[1]]
 
 
 @contextlib.contextmanager
@@ -46,3 +67,8 @@ def environment(**variables: str) -> Iterator[None]:
         for name in variables:
             del os.environ[name]
         os.environ.update(before)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("crossrank").warning("%s", message)
