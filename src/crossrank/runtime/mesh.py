@@ -8,7 +8,7 @@ import select
 import socket
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from crossrank.runtime import addresses, failures, logs
 from crossrank.runtime.control import Control
@@ -20,9 +20,17 @@ _HELLO = struct.Struct("32sI")  # the listener's token and the caller's rank
 _LONGEST_SILENCE = 60.0  # seconds after which a host that doesn't answer counts as lost
 
 
+@runtime_checkable
+class _Watchful(Protocol):
+    """A rendezvous that can tell of a lost peer to which there is no connection yet."""
+
+    def check(self) -> None: ...
+
+
 def connect(control: Control, rendezvous: Rendezvous, host: str) -> None:
     """Fill `control.sockets`. Each rank calls the ranks below it, and no listener outlives the set-up."""
     token, name, named = secrets.token_hex(16), f"crossrank-{secrets.token_hex(12)}", addresses.named()
+    check = rendezvous.check if isinstance(rendezvous, _Watchful) else None
     with listen_locally(name) as listener:
         cards = rendezvous({"host": host, "name": name, "token": token, "network": addresses.network_identity()})
         for peer, card in enumerate(cards[: control.rank]):
@@ -30,7 +38,7 @@ def connect(control: Control, rendezvous: Rendezvous, host: str) -> None:
                 with contextlib.suppress(OSError):
                     call(control, peer, f"\0{card['name']}", card["token"])
         reached = rendezvous(list(control.sockets))
-        admit(control, listener, token, {peer for peer, peers in enumerate(reached) if control.rank in peers})
+        admit(control, listener, token, {peer for peer, peers in enumerate(reached) if control.rank in peers}, check)
     if len({card["network"] for card in cards}) > 1:
         control.interface = _choose_interface(named, rendezvous, [card["network"] for card in cards], control.rank)
     if all(len(peers) == rank for rank, peers in enumerate(reached)):
@@ -45,7 +53,7 @@ def connect(control: Control, rendezvous: Rendezvous, host: str) -> None:
             except OSError as error:
                 reason = f"{error} at {places[peer][0]}. CROSSRANK_SOCKET_IFNAME chooses the interface that a rank uses"
                 raise failures.cut_off(peer, control.rank, SET_UP, reason) from None
-        admit(control, listener, token, set(range(control.rank + 1, control.size)) - set(control.sockets))
+        admit(control, listener, token, set(range(control.rank + 1, control.size)) - set(control.sockets), check)
 
 
 def listen_locally(name: str) -> socket.socket:
@@ -66,7 +74,9 @@ def call(control: Control, peer: int, address: str | tuple[Any, ...], token: str
         on_failure.pop_all()
 
 
-def admit(control: Control, listener: socket.socket, token: str, expected: set[int]) -> None:
+def admit(
+    control: Control, listener: socket.socket, token: str, expected: set[int], check: Callable[[], None] | None = None
+) -> None:
     """Accept the expected ranks. A stranger, silent or not, is told nothing and holds nobody up."""
     patience = failures.Patience(control.rank, SET_UP, control.timeout)
     callers: dict[int, tuple[socket.socket, bytes]] = {}
@@ -77,7 +87,9 @@ def admit(control: Control, listener: socket.socket, token: str, expected: set[i
             patience.keep_waiting(sorted(missing))
             control.read(0)
             control.require(lambda: list(control.sockets), SET_UP)
-            for descriptor, _ in poll.poll(100):
+            if not (ready := poll.poll(100)) and check:
+                check()
+            for descriptor, _ in ready:
                 if descriptor == listener.fileno():
                     connection = listener.accept()[0]
                     if _is_trusted(connection):

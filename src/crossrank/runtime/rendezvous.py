@@ -5,7 +5,6 @@ import datetime
 import hashlib
 import ipaddress
 import itertools
-import json
 import os
 import socket
 import time
@@ -18,6 +17,7 @@ from crossrank.errors import Error
 from crossrank.runtime import addresses, failures, mesh
 from crossrank.runtime.control import Control
 from crossrank.runtime.mesh import SET_UP, Rendezvous
+from crossrank.runtime.store_meeting import StoreMeeting
 
 _meetings = itertools.count()
 _stores: dict[tuple[str, int], dist.Store] = {}  # kept, so that no rank reaches a server that is about to close
@@ -55,21 +55,8 @@ def on_this_host(job: str, rank: int, size: int, timeout: float) -> Iterator[Ren
 
 @contextlib.contextmanager
 def through_store(store: dist.Store, rank: int, size: int, timeout: float) -> Iterator[Rendezvous]:
-    rounds, job = itertools.count(), f"crossrank/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-
-    def rendezvous(value: Any) -> list[Any]:
-        number, patience = next(rounds), failures.Patience(rank, SET_UP, timeout)
-        keys = [f"{job}/{meeting}/{number}/{peer}" for peer in range(size)]
-        store.set(keys[rank], json.dumps(value))
-        missing = list(range(size))
-        while missing := [peer for peer in missing if not store.check([keys[peer]])]:
-            patience.keep_waiting(missing)
-            time.sleep(0.005)
-        return [json.loads(store.get(key)) for key in keys]
-
     try:
-        meeting = store.add(f"{job}/meetings/{rank}", 1)
-        yield rendezvous
+        yield StoreMeeting(store, rank, size, timeout)
     except dist.DistError as error:
         raise failures.cut_off(0, rank, SET_UP, f"the store on its host has gone: {error}") from None
 
