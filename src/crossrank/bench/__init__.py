@@ -18,6 +18,7 @@ class Options:
     quick: bool = False  # small cases and few samples: shows that a suite runs, not how fast
     mps: bool = False
     model: str | None = None
+    revision: str | None = None
 
     def wants(self, section: str, *, by_default: bool = True) -> bool:
         """Whether to run the section of this name."""

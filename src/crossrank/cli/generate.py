@@ -15,7 +15,7 @@ from crossrank.cli.prompt_file import PromptFile
 from crossrank.engine import LLM
 from crossrank.engine.progress import show_progress
 from crossrank.engine.sampling import Sampling
-from crossrank.engine.setup import Setup, check_positive
+from crossrank.engine.setup import Setup, check_positive, open_checkpoint
 from crossrank.engine.text import Codec
 from crossrank.engine.worker import Usage
 from crossrank.models.checkpoint import DTYPES
@@ -28,6 +28,7 @@ _WARM_UP_TOKENS = 64
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+    parser.add_argument("--revision", help="of a model on Hugging Face: a branch, a tag or a commit; default: main")
 
     prompts = parser.add_argument_group("prompts and results")
     source = prompts.add_mutually_exclusive_group(required=True)
@@ -70,14 +71,15 @@ def run(args: argparse.Namespace) -> int:
         if group and args.ranks not in (None, group.size):
             raise ValueError(f"--ranks is {args.ranks}, and the launcher started {group.size} processes")
         size = group.size if group else 1 if args.ranks is None else args.ranks
-        setup = Setup(args.model, size, args.parallel, args.dtype, args.random_weights)
+        checkpoint = open_checkpoint(args.model, args.revision, group)
+        setup = Setup(checkpoint, size, args.parallel, args.dtype, args.random_weights)
         longest = max(_encoded(args, file, setup.codec), key=len)
 
         out = stack.enter_context(open(os.devnull, "w")) if group and group.rank else sys.stdout
         verbose = out is sys.stdout and not args.quiet
         options = "dtype", "parallel", "random_weights", "max_batch", "prefill_chunk", "cache_tokens", "mps", "timeout"
         place = {"group": group} if group else {"ranks": size, "device": args.device}
-        llm = stack.enter_context(LLM(args.model, **place, **{o: getattr(args, o) for o in options}, progress=verbose))
+        llm = stack.enter_context(LLM(checkpoint, **place, **{o: getattr(args, o) for o in options}, progress=verbose))
         if len(longest) > llm._codec.context:
             raise ValueError(f"a prompt has {len(longest):,} tokens, and the cache holds {llm._codec.context:,}")
         with show_progress("compiling the kernels, which is slow only the first time", None, "", verbose):

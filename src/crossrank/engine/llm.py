@@ -15,7 +15,7 @@ from crossrank.engine.progress import show_progress
 from crossrank.engine.ranks import GroupRanks, OwnRanks
 from crossrank.engine.sampling import Sampling
 from crossrank.engine.scheduler import Request
-from crossrank.engine.setup import Limits, Setup, check_positive
+from crossrank.engine.setup import Limits, Setup, check_positive, open_checkpoint
 from crossrank.engine.text import Prompt, TextStreams
 from crossrank.engine.worker import Usage
 from crossrank.runtime.group import Group
@@ -37,7 +37,7 @@ class LLM:
     `parallel="tensor"` splits every layer; with `"data"` each rank serves its own sequences and holds whole experts.
     Given a `group`, its processes and device are used instead, and each of them must make the same calls.
     `max_batch` sequences run at once, in a cache of `cache_tokens`, and a prefill step takes `prefill_chunk` tokens; in
-    data mode those count for each rank.
+    data mode those count for each rank. `revision` is a branch, a tag or a commit of a model on the hub.
     """
 
     def __init__(
@@ -56,12 +56,11 @@ class LLM:
         mps: bool = False,
         timeout: float = 600.0,
         progress: bool = False,
+        revision: str | None = None,
     ) -> None:
         size = ranks if group is None else group.size
-        limits, setup = (
-            Limits(max_batch, prefill_chunk, cache_tokens),
-            Setup(name_or_folder, size, parallel, dtype, random_weights),
-        )
+        limits = Limits(max_batch, prefill_chunk, cache_tokens)
+        setup = Setup(open_checkpoint(name_or_folder, revision, group), size, parallel, dtype, random_weights)
         setup.check_weights()
         self._codec, self._eos_ids = setup.codec, setup.eos_ids
         self._usage, self._current_run = Usage(), object()

@@ -78,6 +78,24 @@ class Setup:
         return build_model(self.checkpoint.config, weights, shard), weights.num_bytes
 
 
+def open_checkpoint(name_or_folder: str | os.PathLike[str], revision: str | None, group: Group | None) -> Checkpoint:
+    """Collective: rank 0's snapshot on every rank, though hosts may have cached different commits of one branch."""
+    checkpoint, call = Checkpoint.open(name_or_folder, revision), "choosing the model's snapshot"
+    if group is None or group.size == 1:
+        return checkpoint
+    group._agree(call)
+    with group._health.guard(call):
+        choices = group._control.gather([checkpoint.hub_name, revision, checkpoint.commit], call)
+    from_hub = [(rank, *choice) for rank, choice in enumerate(choices) if choice[0]]
+    for rank, name, asked, commit in from_hub[1:]:
+        first, first_name, first_asked, first_commit = from_hub[0]
+        if commit != first_commit and (name, asked or "main") != (first_name, first_asked or "main"):
+            raise ValueError(f"rank {rank} and rank {first} were given different models or revisions")
+        if commit != first_commit and rank == group.rank:
+            checkpoint = Checkpoint.open(name, first_commit)
+    return checkpoint
+
+
 def check_positive(name: str, value: object) -> None:
     if not isinstance(value, int) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, not {value!r}")

@@ -1,15 +1,13 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub."""
 
-import contextlib
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from crossrank.errors import require_extra
+from crossrank.models import hub
 from crossrank.models.config import Config, read_json
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -26,8 +24,10 @@ class Checkpoint:
     hub_name: str | None = None
 
     @classmethod
-    def open(cls, name_or_folder: str | os.PathLike[str]) -> "Checkpoint":
+    def open(cls, name_or_folder: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
         """Fetches only the small files, so that a mistake shows before the weights are downloaded."""
+        if isinstance(name_or_folder, Checkpoint) and revision is None:  # its snapshot has been chosen
+            return name_or_folder
         name = os.fspath(name_or_folder)
         folder, hub_name = Path(name).expanduser(), None
         if not folder.is_dir():
@@ -35,12 +35,21 @@ class Checkpoint:
                 raise NotADirectoryError(f"{name} is a file; give the folder that holds config.json and the weights")
             if not _HUB_NAME.fullmatch(name):
                 raise FileNotFoundError(f"{name!r} is neither a folder nor a Hugging Face name such as owner/model")
-            with _without_progress_bars():
-                folder, hub_name = _download(name, ["*.json", "*.jinja", "*.txt", "*.model"]), name
+            folder, hub_name = hub.open_snapshot(name, revision), name
+        elif revision is not None:
+            raise ValueError(f"{name} is a folder, and only a model on Hugging Face has a revision")
         config = Config(read_json(folder / "config.json"))
         if "quantization_config" in config:
             raise ValueError(f"{name} is quantised, and crossrank reads only {', '.join(DTYPES)} weights")
         return cls(folder.absolute(), config, hub_name)
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.folder)
+
+    @property
+    def commit(self) -> str | None:
+        """A snapshot's folder is named after it."""
+        return self.folder.name if self.hub_name else None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -66,24 +75,4 @@ class Checkpoint:
 
     def download_weights(self) -> None:
         if self.hub_name and (missing := [file.name for file in self.weight_files() if not file.exists()]):
-            # A snapshot's folder is named after its commit, which keeps these files with the config already read.
-            _download(self.hub_name, missing, revision=self.folder.name)
-
-
-@contextlib.contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    bars = require_extra("huggingface_hub.utils", "models")
-    with contextlib.ExitStack() as stack:
-        if not bars.are_progress_bars_disabled() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
-            bars.disable_progress_bars()
-            stack.callback(bars.enable_progress_bars)
-        yield
-
-
-def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    hub = require_extra("huggingface_hub", "models")
-    try:
-        return Path(hub.snapshot_download(name, allow_patterns=patterns, revision=revision))
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise OSError(f"{name} isn't a folder here, and fetching it from Hugging Face failed: {reason}") from error
+            hub.add_to_snapshot(self.hub_name, self.folder, missing)

@@ -12,6 +12,7 @@ from crossrank.bench.generate.scaling import scaling
 from crossrank.bench.generate.speed import beside_peers, beside_the_floor
 from crossrank.bench.report import Table
 from crossrank.engine.setup import Setup
+from crossrank.models.checkpoint import Checkpoint
 
 _GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -33,7 +34,7 @@ def run(options: Options) -> Iterator[Table]:
 def _choose_model(options: Options, scratch: Path) -> Setup:
     """Granite on the CPU. On a GPU, Qwen3.5-35B-A3B's shapes, with as many of its layers as fit."""
     if options.model:
-        setup = Setup(options.model, 1)
+        setup = Setup(Checkpoint.open(options.model, options.revision), 1)
         setup.random_weights = not (setup.checkpoint.hub_name or any(setup.checkpoint.folder.glob("*.safetensors")))
         return setup
     if options.quick:

@@ -11,9 +11,8 @@ from crossrank.engine.worker import Usage
 
 
 def load(options: Options, setup: Setup, size: int, parallel: str = "tensor", **limits: Any) -> LLM:
-    name = setup.checkpoint.hub_name or setup.checkpoint.folder
-    mps = options.mps and size > 1
-    return LLM(name, size, options.device, None, parallel, random_weights=setup.random_weights, mps=mps, **limits)
+    model, mps = setup.checkpoint, options.mps and size > 1
+    return LLM(model, size, options.device, None, parallel, random_weights=setup.random_weights, mps=mps, **limits)
 
 
 def title(setup: Setup) -> str:
