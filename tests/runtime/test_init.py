@@ -61,6 +61,7 @@ def join_around_torch_distributed(world):
     with cr.init("cpu", 60) as before:
         dist.init_process_group("gloo")
         del os.environ["RANK"], os.environ["WORLD_SIZE"], os.environ["MASTER_ADDR"]
+        os.environ.update(PMI_ID="0", PMI_PORT="localhost:1")  # which alone would be refused
         with cr.init("cpu", 60) as within:
             dist.all_reduce(x := torch.ones(1))
             return within.rank == before.rank == dist.get_rank(), cr.all_reduce(x, within).item()
@@ -92,6 +93,7 @@ def test_a_rank_that_never_joins_is_named(launcher, absent):
     [
         ("", "found no launcher"),
         ("SLURM_PROCID=0 SLURM_NTASKS=8", "found no launcher"),
+        ("PMI_ID=0 PMI_PORT=localhost:1 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1", "-pmi-port"),
         ("RANK=2 WORLD_SIZE=2", "RANK=2 is no rank"),
         ("RANK=first WORLD_SIZE=2", "RANK must be a whole number"),
         ("RANK=0 WORLD_SIZE=65", "from 1 to 64"),

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.stress is not None and not 0 < args.stress < float("inf"):
         raise ValueError(f"--stress must be a positive number of seconds, not {args.stress}")
-    device, place = devices.resolve(args.device), launchers.find()
+    device, place = devices.resolve(args.device), launchers.find_several()
     if place and (args.ranks is not None or args.mps):
         raise ValueError("under a launcher each process is one rank, so --ranks and --mps can't be used")
     if not place or place.rank == 0:

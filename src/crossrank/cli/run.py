@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from crossrank.runtime import programs, supervisor
+from crossrank.runtime import launchers, programs, supervisor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not args.module and not os.path.exists(args.program):
         raise ValueError(f"there is no program {args.program}")
+    launchers.warn_if_several("crossrank run", "for one group, let the launcher start the program itself")
     command = [sys.executable, *(["-m"] if args.module else []), args.program, *args.arguments]
     codes = programs.run(command, args.ranks, args.mps)
     # A signal is a cause, while an exit status may be a peer's answer to it.

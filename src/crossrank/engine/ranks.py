@@ -9,6 +9,7 @@ from crossrank.engine.sampling import Sampling
 from crossrank.engine.scheduler import Request
 from crossrank.engine.setup import Limits, Setup
 from crossrank.engine.worker import Usage, Worker
+from crossrank.runtime import launchers
 from crossrank.runtime.devices import DeviceLike
 from crossrank.runtime.group import Group
 from crossrank.runtime.pool import RankPool, emit
@@ -20,6 +21,7 @@ class OwnRanks:
     """New processes, one a rank. Rank 0 does the reporting."""
 
     def __init__(self, size: int, device: DeviceLike, mps: bool, timeout: float) -> None:
+        launchers.warn_if_several("LLM", "for one model across them, pass group=crossrank.init()")
         self._pool = RankPool(size, device=device, mps=mps, timeout=timeout)
 
     def call(self, function: Callable[..., Any], *args: Any, report: Report = None) -> Any:

@@ -1,5 +1,6 @@
 """Joining a job whose processes something else has started."""
 
+import contextlib
 import os
 
 import torch
@@ -11,7 +12,8 @@ from crossrank.runtime.topology import host_identity
 
 
 def under_launcher() -> bool:
-    return dist.is_initialized() or launchers.find() is not None
+    """Whether this process is one rank of several already. If not, a command starts its own."""
+    return dist.get_world_size() > 1 if dist.is_initialized() else launchers.find_several() is not None
 
 
 def init(device: devices.DeviceLike = None, timeout: float = 600.0) -> Group:
@@ -39,10 +41,12 @@ def init(device: devices.DeviceLike = None, timeout: float = 600.0) -> Group:
 
 
 def _find_place() -> launchers.Place:
-    place = launchers.find()
     if dist.is_initialized():
+        place = None
+        with contextlib.suppress(ValueError):  # only the local rank is wanted, which the ranks can count themselves
+            place = launchers.find()
         return launchers.Place("torch.distributed", dist.get_rank(), dist.get_world_size(), place and place.local_rank)
-    if place is None:
+    if (place := launchers.find()) is None:
         raise ValueError(
             "crossrank.init found no launcher. Start the program with `crossrank run -n 2 PROGRAM`, torchrun, mpirun "
             "or srun, initialise torch.distributed first, or let crossrank.launch start the ranks"

@@ -7,8 +7,20 @@ import socket
 import struct
 from typing import NamedTuple
 
+from crossrank.runtime import logs
+
 RUN_VARIABLE = "CROSSRANK_RUN_ID"
 _DEFAULT_PORT = 29500
+# By the variables that show a launcher: those with which it gives a process its place. Its settings aren't among them.
+_PLACE_VARIABLES = {
+    "RANK WORLD_SIZE": r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|ROLE_NAME",
+    "TORCHELASTIC_USE_AGENT_STORE": rf"TORCHELASTIC_.*|MASTER_(ADDR|PORT)|{RUN_VARIABLE}",
+    "OMPI_COMM_WORLD_SIZE": r"OMPI_(COMM_WORLD_.*|WORLD_.*|UNIVERSE_SIZE|MCA_(ess|orte|pmix).*)|PRTE_LAUNCHED",
+    "PMIX_RANK": r"PMIX_(?!MCA_).*",
+    "PMI_SIZE": r"PMI_.*|MPI_LOCAL(RANKID|NRANKS)",
+    "PMI_ID PMI_PORT": r"PMI_.*|MPI_LOCAL(RANKID|NRANKS)",
+    "SLURM_STEP_NUM_TASKS": r"SLURM_(PROCID|LOCALID|GTIDS|NTASKS|NPROCS|STEP_NUM_TASKS)",
+}
 
 
 class Place(NamedTuple):
@@ -24,11 +36,14 @@ def find() -> Place | None:
     """Launchers nest, as torchrun does in srun, so the one that is usually innermost comes first."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
-        return _place("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK")._replace(local_job=env.get(RUN_VARIABLE))
+        job = None if "TORCHELASTIC_RUN_ID" in env else env.get(RUN_VARIABLE)  # a torchrun within `crossrank run`
+        return _place("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK")._replace(local_job=job)
     if "OMPI_COMM_WORLD_SIZE" in env:
         place = _place("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK")
         job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid") or _starter()
         return place._replace(local_job=job if _number("OMPI_COMM_WORLD_LOCAL_SIZE") == place.size else None)
+    if "PMI_ID" in env and "PMI_PORT" in env and "PMI_SIZE" not in env:
+        raise ValueError("with -pmi-port, MPICH's mpirun doesn't tell a process the job's size; leave that option out")
     # sbatch sets SLURM_PROCID too, but only srun sets the step's variables. It may also speak MPICH's PMI.
     is_step = "SLURM_STEP_NUM_TASKS" in env and "SLURM_PROCID" in env
     if "PMI_SIZE" in env and ("MPI_LOCALRANKID" in env or not is_step):
@@ -46,6 +61,29 @@ def find() -> Place | None:
             local_job=f"{number}.{step}" if _number("SLURM_STEP_NUM_NODES") == 1 else None, master=master
         )
     return None
+
+
+def find_several() -> Place | None:
+    """The place in a job of several processes. A launcher of one, such as `srun --pty bash`, only lends a machine."""
+    place = find()
+    return place if place and place.size > 1 else None
+
+
+def warn_if_several(starter: str, remedy: str) -> None:
+    """For what always starts ranks of its own, which a user may expect to span the launcher's processes."""
+    with contextlib.suppress(ValueError):  # variables that make no job
+        if (place := find_several()) and place.rank == 0:
+            text = "%s starts separate ranks in each of the %d processes of %s; %s"
+            logs.warning(text, starter, place.size, place.launcher, remedy)
+
+
+def forget() -> None:
+    """Before starting ranks, which would otherwise take this process's place in an outer job for their own."""
+    names = set(os.environ)
+    patterns = [pattern for signs, pattern in _PLACE_VARIABLES.items() if names.issuperset(signs.split())]
+    for name in names:
+        if any(re.fullmatch(pattern, name) for pattern in patterns):
+            del os.environ[name]
 
 
 def master_of(place: Place) -> tuple[str, int]:

@@ -14,11 +14,12 @@ import torch
 
 from crossrank.errors import Error
 from crossrank.numerics import target
-from crossrank.runtime import devices, lifeline, pool, supervisor, watchdog
+from crossrank.runtime import devices, launchers, lifeline, pool, supervisor, watchdog
 from crossrank.runtime.group import Group, close_all
 
 
 def main(job: dict[str, Any]) -> None:
+    launchers.forget()
     target.triton_on_cpu = job["triton_on_cpu"]
     uses_gpu, channels = job["device"] != "cpu", job["channels"]
     watchdog.prepare()

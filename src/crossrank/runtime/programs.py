@@ -44,6 +44,7 @@ def run(command: Sequence[str], size: int, mps: bool) -> dict[int, int]:
 
 def _supervise(command: Sequence[str], size: int, mps: bool, ours: socket.socket, line: int, port: int) -> None:
     ours.close()
+    launchers.forget()
     defaults = {"OMP_NUM_THREADS": supervisor.threads_each(size), "GLOO_SOCKET_IFNAME": "lo"}
     job = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     job |= {"TORCHELASTIC_USE_AGENT_STORE": True, launchers.RUN_VARIABLE: secrets.token_hex(16)}
