@@ -19,6 +19,10 @@ class Setting:
     rule: Rule
     root: int
     algorithm: str | None
+    spare_bits: int
+
+    def input_of(self, rank: int, run: int) -> Pattern:
+        return Pattern.of_rank(self.rule.src, rank, run, self.spare_bits)
 
     def share(self, x: Tensor, rank: int) -> Tensor:
         count = len(x) // self.group.size

@@ -4,11 +4,12 @@ import dataclasses
 import itertools
 import json
 import statistics
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from crossrank.bench import report
-from crossrank.bench.perf.settings import Measurement, Result, Settings
+from crossrank.bench.perf.settings import Measurement, Result, Settings, spare_bits
 
 # Heading, unit and width.
 _CASE_COLUMNS = [("size", "(B)", 11), ("count", "(elements)", 13), ("type", "", 9), ("redop", "", 7), ("root", "", 7)]
@@ -23,12 +24,13 @@ def header(settings: Settings, ranks: Sequence[str]) -> str:
         f" crossrank perf {s.name}: nRanks {len(ranks)} minBytes {s.sizes[0]} maxBytes {s.sizes[-1]}"
         f" warmup iters: {s.warmup_iterations} iters: {s.iterations} agg iters: {s.operations}"
         f" validation: {s.checks} graph: {s.graph_replays} algorithm: {s.algorithm or 'automatic'}",
+        *_notes(settings),
         "",
         " Using devices",
         *(f"  Rank {rank:2} {where}" for rank, where in enumerate(ranks)),
         "",
         (" " * case_width + "out-of-place".center(place_width) + "in-place".center(place_width)).rstrip(),
-        _line([heading for heading, _, _ in columns], settings),
+        _line([heading for heading, _, _ in columns], settings) + "timestamp".rjust(21) * s.timestamps,
         _line([unit for _, unit, _ in columns], settings).rstrip(),
     ]
     return "\n".join("#" + line for line in lines)
@@ -40,13 +42,19 @@ def row(result: Result, settings: Settings) -> str:
         figures = [place.host_time if settings.host_time else place.time, place.algbw, place.busbw]
         cells += [*(f"{figure:.2f}" for figure in figures), "N/A" if place.wrong is None else str(place.wrong)]
         cells += [f"{figure:.2f}" for figure in dataclasses.astuple(place.spread)] if place.spread else []
-    return " " + _line(cells, settings)
+    return " " + _line(cells, settings) + time.strftime("  %Y-%m-%d %H:%M:%S") * settings.timestamps
 
 
-def footer(results: Sequence[Result]) -> str:
+def footer(results: Sequence[Result], settings: Settings) -> str:
     wrong = count_wrong(results)
     verdict = f"# Out of bounds values : {wrong} {'FAILED' if wrong else 'OK'}"
-    return f"{verdict}\n# Avg bus bandwidth    : {_average_busbw(results):g}"
+    speed = "" if settings.least_bandwidth is None else " FAILED" if too_slow(results, settings) else " OK"
+    return f"{verdict}\n# Avg bus bandwidth    : {_average_busbw(results):g}{speed}"
+
+
+def too_slow(results: Sequence[Result], settings: Settings) -> bool:
+    """nccl-tests allows a tenth less than was asked for."""
+    return settings.least_bandwidth is not None and _average_busbw(results) < 0.9 * settings.least_bandwidth
 
 
 def count_wrong(results: Sequence[Result]) -> int:
@@ -84,6 +92,13 @@ def write_plot(path: Path, settings: Settings, results: Sequence[Result], num_ra
         axes.grid(alpha=0.3)
     figure.axes[0].legend(fontsize="small")
     figure.savefig(path, dpi=120)
+
+
+def _notes(s: Settings) -> list[str]:
+    notes = [f" The ranks run in groups, by rank {s.split.operation} {s.split.operand}"] if s.split else []
+    if any(spare_bits(type, op) for type in s.types for op in s.ops):
+        notes.append(" min, max and avg of uint32 and uint64 run on the signed kernels, with data on which they agree")
+    return notes
 
 
 def _columns(settings: Settings) -> list[tuple[str, str, int]]:

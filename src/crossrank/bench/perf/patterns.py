@@ -20,12 +20,13 @@ class Pattern:
     bits: Tensor
 
     @staticmethod
-    def of_rank(format: Format, rank: int, run: int) -> "Pattern":
+    def of_rank(format: Format, rank: int, run: int, spare_bits: int = 0) -> "Pattern":
         """Floats near ±1 and odd integers, so that no product of ranks runs off to zero or infinity."""
         generator = torch.Generator().manual_seed(run * 64 + rank)
         if not format.is_float:
             data = torch.randint(256, (_PERIOD * format.itemsize,), generator=generator, dtype=torch.uint8)
-            return Pattern(data.view(format.bits_dtype) | 1)
+            bits = data.view(format.bits_dtype) | 1
+            return Pattern(bits & (1 << 8 * format.itemsize - spare_bits) - 1 if spare_bits else bits)
         dtype = torch.float64 if format.itemsize == 8 else torch.float32
         values = torch.rand(_PERIOD, generator=generator, dtype=dtype) * 2 - 1
         return Pattern(reference.encode(values + values.sign() * 0.6, format).view(format.bits_dtype))
