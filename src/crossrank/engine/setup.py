@@ -85,15 +85,14 @@ def open_checkpoint(name_or_folder: str | os.PathLike[str], revision: str | None
         return checkpoint
     group._agree(call)
     with group._health.guard(call):
-        choices = group._control.gather([checkpoint.hub_name, revision, checkpoint.commit], call)
-    from_hub = [(rank, *choice) for rank, choice in enumerate(choices) if choice[0]]
-    for rank, name, asked, commit in from_hub[1:]:
-        first, first_name, first_asked, first_commit = from_hub[0]
-        if commit != first_commit and (name, asked or "main") != (first_name, first_asked or "main"):
+        choices = group._control.gather([checkpoint.hub_name, revision or "main", checkpoint.commit], call)
+    if not (from_hub := {rank: choice for rank, choice in enumerate(choices) if choice[0]}):
+        return checkpoint
+    name, asked, commit = from_hub[first := min(from_hub)]
+    for rank, (other_name, other_asked, other_commit) in from_hub.items():
+        if other_commit != commit and (other_name, other_asked) != (name, asked):
             raise ValueError(f"rank {rank} and rank {first} were given different models or revisions")
-        if commit != first_commit and rank == group.rank:
-            checkpoint = Checkpoint.open(name, first_commit)
-    return checkpoint
+    return checkpoint if checkpoint.commit in (None, commit) else Checkpoint.open(name, commit)
 
 
 def check_positive(name: str, value: object) -> None:
