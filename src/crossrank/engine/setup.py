@@ -78,6 +78,23 @@ class Setup:
         return build_model(self.checkpoint.config, weights, shard), weights.num_bytes
 
 
+def open_checkpoint(name_or_folder: str | os.PathLike[str], revision: str | None, group: Group | None) -> Checkpoint:
+    """Collective: rank 0's snapshot on every rank, though hosts may have cached different commits of one branch."""
+    checkpoint, call = Checkpoint.open(name_or_folder, revision), "choosing the model's snapshot"
+    if group is None or group.size == 1:
+        return checkpoint
+    group._agree(call)
+    with group._health.guard(call):
+        choices = group._control.gather([checkpoint.hub_name, revision or "main", checkpoint.commit], call)
+    if not (from_hub := {rank: choice for rank, choice in enumerate(choices) if choice[0]}):
+        return checkpoint
+    name, asked, commit = from_hub[first := min(from_hub)]
+    for rank, (other_name, other_asked, other_commit) in from_hub.items():
+        if other_commit != commit and (other_name, other_asked) != (name, asked):
+            raise ValueError(f"rank {rank} and rank {first} were given different models or revisions")
+    return checkpoint if checkpoint.commit in (None, commit) else Checkpoint.open(name, commit)
+
+
 def check_positive(name: str, value: object) -> None:
     if not isinstance(value, int) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, not {value!r}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import logging
 from typing import Any
 
 from crossrank.runtime import settings
@@ -33,10 +32,7 @@ def farthest_for_p2p() -> tuple[str, str]:
     variable, value = settings.lookup("P2P_LEVEL")
     name = _BY_NUMBER[min(int(value), len(_BY_NUMBER) - 1)] if value.isdecimal() else value.upper() or PATHS[-1]
     if (path := _ALIASES.get(name, name)) not in PATHS:
-        problem = f"{variable} must be one of {', '.join(PATHS)}, not {value!r}"
-        if variable.startswith("CROSSRANK_"):
-            raise ValueError(problem)
-        logging.getLogger("crossrank").warning("%s, so it is ignored", problem)
+        settings.reject(variable, f"{variable} must be one of {', '.join(PATHS)}, not {value!r}", "it is ignored")
         path = PATHS[-1]
     return path, f"{variable}={value}"
 

@@ -1,7 +1,6 @@
 """The ranks that this one reaches through shared memory, and all that their kernels work with."""
 
 import contextlib
-import logging
 import os
 from typing import TYPE_CHECKING, cast
 
@@ -79,7 +78,7 @@ class Island:
         if topology.why_not_p2p(self.members):
             topology.transport(*self.members[:2])  # raises if SHM is ruled out too
             if fault and self.rank == 0:
-                logging.getLogger("crossrank").warning(_NO_P2P, failures.name_ranks(self.members), fault)
+                logs.warning(_NO_P2P, failures.name_ranks(self.members), fault)
             self._link(memory.RegisteredHostMemory(self.size, self.device), control, topology, undo)
 
     def _try_p2p(self, control: Control, topology: Topology, undo: contextlib.ExitStack) -> str | None:

@@ -15,7 +15,6 @@ from crossrank.runtime.interconnect import PATHS, Interconnect
 from crossrank.runtime.mesh import SET_UP
 
 TRANSPORTS = ("P2P", "SHM", "NET")
-THRESHOLD_SETTINGS = ("ONE_SHOT_BYTES", "PACKET_BYTES", "FUSED_PACKET_BYTES", "RING_BYTES", "RELAY_BYTES")
 
 # By GPU, the most ranks that a group of this process has had on it. A subgroup still shares it with the rest.
 most_sharers: dict[str, int] = {}
@@ -29,7 +28,7 @@ class Card:
     disabled: dict[str, str | None]  # by transport, the setting that rules it out
     cores: list[int]
     max_blocks: int
-    thresholds: dict[str, int]  # those of THRESHOLD_SETTINGS that are set
+    thresholds: dict[str, int]  # those of settings.THRESHOLDS that are set
     p2p_level: tuple[str, str]  # the longest path on which it uses P2P, and the setting that says so
     gpu: str = ""  # its UUID
     nccl_host: str = ""  # NCCL takes ranks with different NCCL_HOSTIDs for different hosts
@@ -48,7 +47,7 @@ class Card:
         level = interconnect.farthest_for_p2p()
         if level[0] == "LOC":  # as in NCCL, it rules out P2P altogether
             disabled["P2P"] = disabled["P2P"] or level[1]
-        thresholds = {name: value for name in THRESHOLD_SETTINGS if (value := settings.integer(name, 0, 1 << 40))}
+        thresholds = {name: value for name in settings.THRESHOLDS if (value := settings.integer(name, 0, 1 << 40))}
         cores, gpu = sorted(os.sched_getaffinity(0)), limits_of(device)
         card = cls(device.type, disabled, cores, settings.integer("MAX_BLOCKS", 64, 256), thresholds, level)
         card.multiprocessors, card.capability = gpu.multiprocessors, gpu.capability
