@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support.sm90 import compile_for_sm90, polls
+from support.compiler import H100, compile_for, polls
 
 
 def compile_each_kernel():
@@ -25,7 +25,7 @@ def compile_each_kernel():
 
 @pytest.fixture(scope="module")
 def kernels():
-    return {kernel.name: kernel for kernel in compile_for_sm90(compile_each_kernel)}
+    return {kernel.name: kernel for kernel in compile_for(H100, compile_each_kernel)}
 
 
 @pytest.fixture

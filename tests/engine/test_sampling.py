@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support.sm90 import compile_for_sm90
+from support.compiler import H100, compile_for
 
 from crossrank.engine.sampling import DRAW_BITS, Sampling, cpu
 
@@ -86,5 +86,5 @@ def launch_both():
 
 
 def test_the_kernels_compile_with_wide_loads():
-    kernels = compile_for_sm90(launch_both)
+    kernels = compile_for(H100, launch_both)
     assert len(kernels) == 3 and all("cp.async.cg" in k.ptx or "ld.global.v4" in k.ptx for k in kernels)

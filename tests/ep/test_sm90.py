@@ -3,17 +3,15 @@
 import re
 
 import pytest
-from support.sm90 import compile_for_sm90
+from support.compiler import H100, compile_for
 
 
 def compile_each_kernel():
     import torch
 
     from crossrank.ep import ExpertParallel
-    from crossrank.runtime.cuda.launch import Launch
     from crossrank.runtime.group import Group
 
-    Launch._load_and_start = lambda self, stream, *arguments: self.compile(*arguments)
     group = Group._join(0, 1, torch.device("cpu"), 60, lambda value: [value])
     group._island.link.num_blocks = 33
     shape = {"num_experts": 8, "hidden": 7168, "top_k": 8}
@@ -29,7 +27,7 @@ def compile_each_kernel():
 
 @pytest.fixture(scope="module")
 def kernels():
-    return compile_for_sm90(compile_each_kernel)
+    return compile_for(H100, compile_each_kernel)
 
 
 def test_rows_move_in_vectors(kernels):

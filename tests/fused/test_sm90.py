@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.sm90 import compile_for_sm90, polls
+from support.compiler import H100, compile_for, polls
 
 
 def compile_each_kernel():
@@ -18,6 +18,7 @@ def compile_each_kernel():
 
     health = SimpleNamespace(guard=contextlib.nullcontext)
     link = SimpleNamespace(size=4, multiprocessors=33, device=torch.device("cpu"), run=compile_only, health=health)
+    link.shared_memory, link.capability = H100.shared_memory, H100.capability
     dtype = torch.bfloat16
     x = torch.empty(2048, 2048, dtype=dtype)
     for m in 16, 2048:
@@ -28,7 +29,7 @@ def compile_each_kernel():
 
 @pytest.fixture(scope="module")
 def kernels():
-    kernels = {kernel.name: kernel for kernel in compile_for_sm90(compile_each_kernel)}
+    kernels = {kernel.name: kernel for kernel in compile_for(H100, compile_each_kernel)}
     assert len(kernels) == 5
     return kernels
 

@@ -1,9 +1,12 @@
 import pytest
 import torch
+from support.backends import only_triton
+from support.compiler import A100
 from support.tensors import Tensors, assert_rounded, each_dtype, padded
 
 from crossrank import kernels
 from crossrank.kernels.grouped import reference
+from crossrank.numerics import cards
 
 
 def check(make, x, weight, sizes, offsets=None, scales=None, swiglu=False, atol=2e-5):
@@ -78,6 +81,17 @@ def test_fp8_rows(backend, dtype, shape):
     # Scaling by a power of two is exact in every dtype.
     scales = 2.0 ** make.integers(-9, -5, *shape[:-1], 3)
     check(make, x, make.normal(2, 46, 300, scale=0.05), [19, 6], scales=padded(scales))
+
+
+@only_triton
+def test_every_fp8_code_on_a_card_without_fp8(backend, monkeypatch):
+    monkeypatch.setattr(cards, "pretended", A100)
+    monkeypatch.setattr(cards, "_ask_driver", lambda index: A100)
+    codes = torch.arange(256).to(torch.uint8)[:, None].repeat(1, 128).view(torch.float8_e4m3fn)
+    inputs = codes, torch.eye(128, dtype=torch.bfloat16)[None], torch.tensor([256]), torch.full((256, 1), 0.3)
+    x, weight, sizes, scales = (tensor.to(backend.device) for tensor in inputs)
+    out = kernels.grouped_matmul(x, weight, sizes, scales=scales)
+    torch.testing.assert_close(out.cpu(), (codes.float() * 0.3).bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_hundreds_of_experts(backend):

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from support.backends import CPU, TRITON, slow_if_interpreted
-from support.sm90 import compile_for_sm90
+from support.compiler import H100, compile_for
 from support.tensors import Tensors
 
 from crossrank import kernels
@@ -86,7 +86,7 @@ def test_hopper_code_and_no_compilation_for_a_new_token_count():
         for num_tokens in 7, 16, 1024, 4099:
             layer(num_tokens)
 
-    compiled = compile_for_sm90(launch)
+    compiled = compile_for(H100, launch)
     assert any("wgmma" in kernel.ptx for kernel in compiled if kernel.name == "_multiply")
     for kernel in compiled:
         assert "griddepcontrol.wait" in kernel.ptx, kernel.name

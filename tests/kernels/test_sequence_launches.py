@@ -3,8 +3,8 @@
 import pytest
 import torch
 from support.backends import only_numba, only_triton
+from support.compiler import H100, compile_for
 from support.sequences import Maker, assert_same
-from support.sm90 import compile_for_sm90
 
 from crossrank import kernels
 from crossrank.numerics.tape import Tape
@@ -137,7 +137,7 @@ def test_real_shapes_compile_for_sm90_once_for_all_token_counts(backend):
             attention_layer(*attention_inputs(make, num_tokens, heads=16, size=256, num_pages=num_tokens + 1))
             delta_layer(*delta_inputs(make, num_tokens, heads=32, size=128))
 
-    compiled = compile_for_sm90(launch)
+    compiled = compile_for(H100, launch)
     names = [kernel.name for kernel in compiled if kernel.name != "_copy_pages"]
     assert len(set(names)) == 12
     assert sorted(names) == sorted([*set(names), "_conv"])  # the step and the ragged form

@@ -5,8 +5,8 @@ import torch
 import triton
 import triton.language as tl
 from support.backends import only_triton
+from support.compiler import H100, compile_for
 from support.numbers import RULES, assert_same_bits, awkward, overflow_is_expected
-from support.sm90 import compile_for_sm90
 from support.word_fold import fold_words
 
 from crossrank.numerics import reference
@@ -69,7 +69,7 @@ def test_sm90_uses_the_hardware_conversions(backend):
         x = torch.empty(64, dtype=torch.bfloat16)
         fold([x, x], torch.empty(64), rule_for(x.dtype, "sum").partial())
 
-    *on_words, on_elements = compile_for_sm90(launch)
+    *on_words, on_elements = compile_for(H100, launch)
     for kernel, instruction in zip(on_words, expected.values(), strict=True):
         assert instruction in kernel.ptx and "div.rn.f32" in kernel.ptx
         assert ".ftz" not in kernel.ptx and "fma." not in kernel.ptx

@@ -1,44 +1,20 @@
-"""What the Triton kernels share: the size of the device, and starting a kernel before the one ahead of it has ended.
+"""What the Triton kernels share: covering rows with tiles, and starting a kernel before the one ahead of it has ended.
 
 A kernel launched with `**early_start(tensor)` calls `await_inputs()` in every program, before any load or store. Its
 launch then overlaps the previous kernel (programmatic dependent launch, from Hopper on).
 """
 
-import functools
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
+from crossrank.numerics.cards import limits_of
 from crossrank.numerics.cuda import INTERPRETED, device_function
 
 
-@functools.cache
-def _properties(device: torch.device) -> tuple[int, int]:
-    """Multiprocessors and major compute capability. CPU tensors are tiled as for an H100, so tests see its paths."""
-    if device.type != "cuda":
-        return 132, 9
-    properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.major
-
-
-def num_multiprocessors(tensor: Tensor) -> int:
-    return _properties(tensor.device)[0]
-
-
-def is_hopper_or_later(tensor: Tensor) -> bool:
-    return _properties(tensor.device)[1] >= 9
-
-
-def has_large_shared_memory(tensor: Tensor) -> bool:
-    """227 KiB a program, as on Hopper and on Blackwell's data-centre parts."""
-    return _properties(tensor.device)[1] in (9, 10)
-
-
 def early_start(tensor: Tensor) -> dict[str, bool]:
-    return {"launch_pdl": is_hopper_or_later(tensor)}
+    return {"launch_pdl": limits_of(tensor.device).capability >= 90}
 
 
 def tiling(out: Tensor, size: int) -> tuple[tuple[int], dict[str, int]]:

@@ -16,6 +16,16 @@ class Limits:
     capability: int  # 90 for sm_90
     shared_memory: int  # bytes that one block may opt in to
 
+    @property
+    def has_large_shared_memory(self) -> bool:
+        """As on Hopper, where the tiles were tuned, and on Blackwell's data-centre parts."""
+        return self.shared_memory >= 227 << 10
+
+    @property
+    def multiplies_in_shared_memory(self) -> bool:
+        """The matrix units read their operands there, so a pipeline holds one step more than on other cards."""
+        return 90 <= self.capability < 120
+
 
 # The card that CPU tensors are tiled for when Triton's kernels get them, in the interpreter or to be compiled only.
 pretended = Limits(132, 90, 227 << 10)

@@ -27,7 +27,7 @@ def prepare_reduction(link: CudaLink, signature: int, call: Reduction) -> Produc
     elif call.algorithm is None and link.shares_a_gpu and tiles.suits_library(call):
         return None
     else:
-        tile = tiles.for_stripes(call, link.size, link.multiprocessors)
+        tile = tiles.for_stripes(call, link.multiprocessors, link.shared_memory)
         num_tiles = _num_striped_tiles(m, tile, link.size) * triton.cdiv(n, tile.n)
         kernel, constants = product_in_stripes, {"SCATTER": call.scatter}
     num_blocks = triton.cdiv(num_tiles, triton.cdiv(num_tiles, link.multiprocessors))
@@ -51,7 +51,7 @@ def prepare_gathering(link: CudaLink, signature: int, call: Gathering) -> Produc
         a, received, n = a.contiguous(), a.new_empty(min(2, link.size - 1), m, k), b.shape[1]
         mine = current = a.data_ptr()
         right, *traits = _inspect((mine, k), b, out.data_ptr(), n, k)
-        launch = launch_for(tiles.for_ring(call, n, link.multiprocessors), *traits)
+        launch = launch_for(tiles.for_ring(call, n, link.multiprocessors, link.shared_memory), *traits)
         with link.health.guard(text):  # the launches have one signature, so peers can't tell if some are left out
             for distance in range(link.size):
                 incoming = received.data_ptr() + distance % 2 * a.nbytes
@@ -108,17 +108,10 @@ def _launches(
     def launch_for(tile: Tile, *traits: bool) -> Launch:
         types = TRITON_TYPES[dtype], TRITON_TYPES[partials]
         form = ProductForm(tile.m, tile.n, link.size, *types, tile.k, 32 * tile.num_warps, *traits)
-        num_stages = min(tile.num_stages, _shared_bytes(link.device) // ((tile.m + tile.n) * tile.k * dtype.itemsize))
+        num_stages = min(tile.num_stages, tiles.most_stages(tile, dtype.itemsize, link.shared_memory))
         return _launch(link, kernel, num_blocks, tile.num_warps, num_stages=num_stages, F=form, **constants)
 
     return launch_for
-
-
-def _shared_bytes(device: torch.device) -> int:
-    """A block's shared memory. CPU tensors are tiled as for an H100."""
-    if device.type != "cuda":
-        return 227 << 10
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
 def _launch(link: CudaLink, kernel: Any, num_blocks: int, num_warps: int, **constants: Any) -> Launch:

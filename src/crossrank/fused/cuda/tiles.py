@@ -13,6 +13,7 @@ _MOST_PACKET_RANKS = 8
 _MOST_POLLED_WORDS = 4096  # by one block at once, which holds them in registers
 _LEAST_LIBRARY_ELEMENTS = 1 << 21
 _NORM_TILE_BYTES = 64 << 10
+_SPARE_BYTES = 2 << 10
 
 
 def for_packets(call: Reduction, size: int, multiprocessors: int) -> Tile | None:
@@ -37,13 +38,18 @@ def suits_library(call: Reduction) -> bool:
     return call.partials.itemsize == 2 and call.m * call.n >= _LEAST_LIBRARY_ELEMENTS
 
 
-def for_stripes(call: Reduction, size: int, multiprocessors: int) -> Tile:
-    return _for_many_rows(call.m, call.n, call.dtype.itemsize, multiprocessors)
+def for_stripes(call: Reduction, multiprocessors: int, shared_memory: int) -> Tile:
+    return _for_many_rows(call.m, call.n, call.dtype.itemsize, multiprocessors, shared_memory)
 
 
-def for_ring(call: Gathering, n: int, multiprocessors: int) -> Tile:
+def for_ring(call: Gathering, n: int, multiprocessors: int, shared_memory: int) -> Tile:
     """A ring's exchange doesn't depend on its tiles, so here alone they may follow this rank's n."""
-    return _for_many_rows(call.m, n, call.dtype.itemsize, multiprocessors)
+    return _for_many_rows(call.m, n, call.dtype.itemsize, multiprocessors, shared_memory)
+
+
+def most_stages(tile: Tile, itemsize: int, shared_memory: int) -> int:
+    """How many steps' operands fit in shared memory, beside Triton's barriers and the scratch of its reductions."""
+    return (shared_memory - _SPARE_BYTES) // ((tile.m + tile.n) * tile.k * itemsize)
 
 
 def for_norm_in_packets(call: Norm, size: int, multiprocessors: int) -> Tile | None:
@@ -69,11 +75,12 @@ def _fit_packets(num_bytes: int, size: int) -> bool:
     return size <= _MOST_PACKET_RANKS and 2 * num_bytes * size <= layout.PACKET_BYTES
 
 
-def _for_many_rows(m: int, n: int, itemsize: int, multiprocessors: int) -> Tile:
-    """The largest tile that still gives most multiprocessors one."""
+def _for_many_rows(m: int, n: int, itemsize: int, multiprocessors: int, shared_memory: int) -> Tile:
+    """The largest tile that still gives most multiprocessors one, and leaves room to load two steps ahead."""
     if itemsize == 4:
         return Tile(64, 64, 32, 4, 3)
     for tile in Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 5), Tile(64, 128, 128, 4, 4):
-        if 4 * triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n) >= 3 * multiprocessors:
+        num_tiles = triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n)
+        if 4 * num_tiles >= 3 * multiprocessors and most_stages(tile, itemsize, shared_memory) >= 3:
             return tile
     return Tile(64, 64, 128, 4, 4)

@@ -13,7 +13,8 @@ from crossrank.kernels.attention.cuda.softmax import (
     pages_are_valid,
     store_result,
 )
-from crossrank.kernels.cuda import await_inputs, early_start, num_multiprocessors
+from crossrank.kernels.cuda import await_inputs, early_start
+from crossrank.numerics.cards import limits_of
 from crossrank.numerics.cuda import device_function
 
 # In places of the context. More parts than the merge takes at once pay only when they are long.
@@ -25,10 +26,11 @@ def paged_decode(q, k_cache, v_cache, page_table, lengths, scale, gate, out, lse
     num_sequences, num_heads, size = q.shape
     num_pages, page_size, num_kv_heads, _ = k_cache.shape
     block_d = max(16, triton.next_power_of_2(size))
-    tile = tiles.for_decode(block_d, q.dtype)
+    limits = limits_of(q.device)
+    tile = tiles.for_decode(block_d, q.dtype, limits)
     group = num_heads // num_kv_heads
     num_head_tiles = num_kv_heads * triton.cdiv(group, tile.rows)
-    budget = max(1, tile.resident * num_multiprocessors(q) // num_head_tiles)
+    budget = max(1, tile.resident * limits.multiprocessors // num_head_tiles)
     most_parts = page_table.shape[1] * page_size // _SHORTEST_PART.value + 1
     num_parts = min(budget + num_sequences - 1, num_sequences * most_parts)
     parts = q.new_empty((num_parts, num_heads, block_d), dtype=torch.float32)

@@ -13,13 +13,14 @@ from crossrank.kernels.attention.cuda.softmax import (
     store_result,
 )
 from crossrank.kernels.sequences.cuda import find_tile, max_tiles
+from crossrank.numerics.cards import limits_of
 
 
 def paged_prefill(q, k_cache, v_cache, page_table, lengths, starts, scale, gate, out, lse):
     num_tokens, num_heads, size = q.shape
     num_pages, page_size, num_kv_heads, _ = k_cache.shape
     block_d = max(16 if q.element_size() == 4 else 64, triton.next_power_of_2(size))
-    tile = tiles.for_prefill(block_d, q.dtype)
+    tile = tiles.for_prefill(block_d, q.dtype, limits_of(q.device))
     group = num_heads // num_kv_heads
     _prefill[(max_tiles(num_tokens * group, len(lengths), tile.rows) * num_kv_heads,)](
         q, q.stride(), k_cache, cache_strides(k_cache), v_cache, cache_strides(v_cache), page_table, lengths, starts,

@@ -1,8 +1,10 @@
-"""Tile sizes, measured on an H200."""
+"""Tile sizes, measured on an H200. Cards with less shared memory get the nearest tiles that fit."""
 
 from typing import NamedTuple
 
 import torch
+
+from crossrank.numerics.cards import Limits
 
 
 class Tiles(NamedTuple):
@@ -13,15 +15,19 @@ class Tiles(NamedTuple):
     resident: int = 1  # programs that a multiprocessor holds at once
 
 
-def for_decode(block_d: int, dtype: torch.dtype) -> Tiles:
+def for_decode(block_d: int, dtype: torch.dtype, limits: Limits) -> Tiles:
+    # From 128 dimensions on, a stage of keys and values takes 32 KiB.
+    resident = 2 if block_d < 128 or limits.shared_memory >= 160 << 10 else 1
     if dtype == torch.float32:
-        return Tiles(16, 16, 8, 2, 2)
-    return Tiles(16, 32 if block_d > 128 else 64, 4, 4, 2)
+        return Tiles(16, 16, 8, 2, resident if block_d > 128 else 2)
+    return Tiles(16, 32 if block_d > 128 else 64, 4, 4 if limits.has_large_shared_memory else 3, resident)
 
 
-def for_prefill(block_d: int, dtype: torch.dtype) -> Tiles:
+def for_prefill(block_d: int, dtype: torch.dtype, limits: Limits) -> Tiles:
     if dtype == torch.float32:
         return Tiles(32, 16, 8, 2)
+    if limits.has_large_shared_memory:
+        return Tiles(128, 64, 8, 2 if block_d > 128 else 3)
     if block_d > 128:
-        return Tiles(128, 64, 8, 2)
-    return Tiles(128, 64, 8, 3)
+        return Tiles(64, 32, 4, 2)
+    return Tiles(128, 64, 8, 2 if block_d == 128 else 3)

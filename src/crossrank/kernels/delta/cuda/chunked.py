@@ -17,13 +17,14 @@ import triton.language as tl
 
 from crossrank.kernels.delta.cuda import tiles
 from crossrank.kernels.sequences.cuda import find_slot, find_tile, first_tile, max_tiles, token_range
+from crossrank.numerics.cards import limits_of
 from crossrank.numerics.cuda import device_function, dot, narrow, widen
 
 
 def delta_rule(q, k, v, beta, log_alpha, state, slots, starts, fresh, normalize, out):
     num_tokens, num_key_heads, key_size = q.shape
     num_slots, num_heads, _, value_size = state.shape
-    tile = tiles.for_chunks(triton.next_power_of_2(key_size), q.dtype)
+    tile = tiles.for_chunks(triton.next_power_of_2(key_size), q.dtype, limits_of(q.device))
     num_chunks = max_tiles(num_tokens, len(slots), tile.tokens)
     matrices = q.new_empty((num_chunks, num_heads, 2, tile.tokens, tile.tokens))
     factors = q.new_empty((num_chunks, num_heads, 4, tile.tokens), dtype=torch.float32)

@@ -1,15 +1,17 @@
 """The Triton grouped product. Neighbouring programs share rows or an expert's weight, so each is read once."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from crossrank.kernels.cuda import await_inputs, early_start, has_large_shared_memory, num_multiprocessors, silu
+from crossrank.kernels.cuda import await_inputs, early_start, silu
 from crossrank.kernels.grouped import reference
 from crossrank.kernels.grouped.cuda import tiles
 from crossrank.kernels.grouped.cuda.schedule import Schedule, load_tile, plan
-from crossrank.numerics.cuda import device_function, dot, narrow, widen
+from crossrank.numerics.cards import limits_of
+from crossrank.numerics.cuda import decode, device_function, dot, narrow, widen
 
 _SCALE_GROUP = tl.constexpr(reference.SCALE_GROUP)
 
@@ -36,8 +38,11 @@ def multiply(
 ) -> None:
     """With `row_to_slot`, x is in token order and row r is its token row_to_slot[r] // top_k."""
     (num_experts, _, depth), width, halves = weight.shape, out.shape[-1], 2 if swiglu else 1
-    tuned = weight.itemsize == 2 and depth > 0 and _is_aligned(x) and _is_aligned(weight) and has_large_shared_memory(x)
-    tile = tiles.for_product(schedule.tile_rows, weight.itemsize, tuned)
+    limits = limits_of(x.device)
+    if scales is not None and limits.capability < 89:
+        x = x.view(torch.uint8)  # Triton refuses even a pointer to FP8 there
+    tuned = weight.itemsize == 2 and depth > 0 and _is_aligned(x) and _is_aligned(weight)
+    tile = tiles.for_product(schedule.tile_rows, weight.itemsize, tuned, limits)
     columns = tile.n // halves
     weight_blocks = x_blocks = None
     if tile.persistent:
@@ -46,7 +51,7 @@ def multiply(
         weight_blocks = TensorDescriptor(weight, shape, strides, [1, halves, columns, tile.k])
         if x.ndim == 2 and row_to_slot is None:
             x_blocks = TensorDescriptor.from_tensor(x, [schedule.tile_rows, tile.k])
-    most_programs = num_multiprocessors(x) * (1 if tile.persistent else tiles.PROGRAMS)
+    most_programs = limits.multiprocessors * (1 if tile.persistent else tiles.PROGRAMS)
     _multiply[(min(schedule.max_tiles * triton.cdiv(width, columns), most_programs),)](
         _layout(x), _layout(weight), None if scales is None else _layout(scales), _layout(out),
         x_blocks, weight_blocks, row_to_slot, schedule.table,
@@ -100,7 +105,8 @@ def _multiply(
                 rows = x_blocks.load([start, depth])
             if scales is not None:
                 scale = tl.load(_row_ptrs(scales, expert, row) + depth // _SCALE_GROUP, row < end, 0.0)
-                rows = narrow(widen(rows) * scale[:, None], DTYPE)
+                values = decode(rows, "e4m3fn") if rows.dtype == tl.uint8 else widen(rows)
+                rows = narrow(values * scale[:, None], DTYPE)
             if weight_blocks is None:
                 columns = tl.load(weight_ptrs + depth, in_weight & inside[:, None], 0.0)
             else:

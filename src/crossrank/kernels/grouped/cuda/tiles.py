@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from crossrank.numerics.cards import Limits
+
 
 class Tile(NamedTuple):
     """Weight rows and depth of one step.
@@ -18,6 +20,7 @@ class Tile(NamedTuple):
 
 # By a tile's rows. With 16 or 64 the product is bound by memory, and tiles of several shapes come within 1%.
 _TILES = {16: Tile(64, 128, 4, 4), 64: Tile(128, 64, 4, 4), 128: Tile(256, 64, 8, 4, persistent=True)}
+_SMALL_TILES = {16: Tile(64, 128, 4, 3), 64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3)}
 # The most programs a multiprocessor otherwise. The host knows only a bound on the tiles, and idle programs take time.
 PROGRAMS = 12
 
@@ -27,9 +30,11 @@ def num_rows(rows_an_expert: float, itemsize: int) -> int:
     return 16 if rows_an_expert <= 10 else 64 if rows_an_expert <= 56 or itemsize == 4 else 128
 
 
-def for_product(rows: int, itemsize: int, tuned: bool) -> Tile:
-    """The tuned tiles are for aligned 2-byte rows and Hopper's shared memory.
+def for_product(rows: int, itemsize: int, tuned: bool, limits: Limits) -> Tile:
+    """The tuned tiles are for aligned 2-byte rows. With less shared memory than Hopper's they lose a stage.
 
     No tile is less than 128 bytes deep: for narrower wgmma operands, ptxas 12.8 can emit a wrong descriptor.
     """
-    return _TILES[rows] if tuned else Tile(64, 128 // itemsize, 8 if rows == 128 else 4, 3)
+    if not tuned:
+        return Tile(64, 128 // itemsize, 8 if rows == 128 else 4, 3)
+    return (_TILES if limits.has_large_shared_memory else _SMALL_TILES)[rows]

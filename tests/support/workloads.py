@@ -1,0 +1,188 @@
+"""Programs for `compile_for`, which between them launch every kernel. Nothing runs, so no tensor's values matter."""
+
+import itertools
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+import crossrank as cr
+from crossrank import fused, kernels
+from crossrank.bench.generate import shapes
+from crossrank.engine import setup
+from crossrank.engine.runner import Runner
+from crossrank.engine.sampling import Sampling
+from crossrank.engine.scheduler import Request, Scheduler
+from crossrank.ep import ExpertParallel
+from crossrank.kernels.dense.cuda import library
+from crossrank.models.batch import Capacity
+from crossrank.models.tensors import RandomTensors
+from crossrank.models.weights import Weights
+from crossrank.numerics import cards
+from crossrank.runtime.group import Group
+
+BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+
+
+def on_ranks(size, function):
+    """`function(group)` in a thread for each rank, with grids as for a card each."""
+    values, barrier = [None] * size, threading.Barrier(size, timeout=60)
+
+    def join(rank):
+        def rendezvous(value):
+            barrier.wait()
+            values[rank] = value
+            barrier.wait()
+            return list(values)
+
+        group = Group._join(rank, size, torch.device("cpu"), 600, rendezvous)
+        link = group._island.link
+        link.multiprocessors, link.num_blocks = cards.pretended.multiprocessors, 64
+        return group
+
+    def run(group):
+        with group, torch.no_grad():
+            function(group)
+
+    with ThreadPoolExecutor(size) as threads:
+        list(threads.map(run, list(threads.map(join, range(size)))))
+
+
+def qwen(size=1, parallel="tensor", batches=((1, 16), (2, 16), (8, 100), (64, 128))):
+    """A layer of each kind at Qwen3.5-35B-A3B's shapes: prefill and decode, for each (sequences, tokens in each)."""
+    # The weights' pages are never touched, and cuBLAS isn't ours to compile.
+    setup.RandomTensors = lambda device: RandomTensors(torch.device("meta"))
+    Weights.fill = library.multiply = lambda *arguments: None
+    capacity = Capacity(num_slots=64, num_pages=256, page_size=64, prefill_chunk=8192, context=16384)
+
+    def generate(group):
+        runner = Runner(model.load(group)[0], group, capacity)
+        for (count, length), sampling in zip(batches, itertools.cycle([Sampling(), Sampling(1.0, 0.9)])):
+            scheduler = Scheduler(capacity, runner.num_servers, ())
+            scheduler.waiting.extend(Request(n, [0] * length, 2) for n in range(count * runner.num_servers))
+            while step := scheduler.plan():
+                runner.launch(step, sampling)
+
+    with tempfile.TemporaryDirectory() as folder:
+        config = shapes.QWEN3_5 | {"num_hidden_layers": 2, "full_attention_interval": 2}
+        model = setup.Setup(shapes.write_config(Path(folder), config), size, parallel, random_weights=True)
+        on_ranks(size, generate)
+
+
+def qwen_in_tensor_mode():
+    qwen(2, "tensor")
+
+
+def qwen_in_data_mode():
+    qwen(2, "data")
+
+
+def attention():
+    """Each size of tile, for which the largest head needs the most memory."""
+    table, lengths, starts = (torch.zeros(shape, dtype=torch.int32) for shape in [(1, 4), 1, 2])
+    for dtype, size in [(BF16, 64), (BF16, 128), (BF16, 256), (torch.float16, 200), (torch.float32, 256)]:
+        q, cache = torch.empty(1, 8, size, dtype=dtype), torch.empty(4, 16, 2, size, dtype=dtype)
+        kernels.paged_decode(q, cache, cache, table, lengths, gate=q)
+        kernels.paged_prefill(q, cache, cache, table, lengths, starts, gate=q)
+
+
+def delta_rule():
+    starts, gates = torch.zeros(2, dtype=torch.int32), torch.empty(16, 2)
+    for dtype, size in (BF16, 64), (torch.float16, 128), (BF16, 256), (BF16, 512), (torch.float32, 512):
+        k, v = torch.empty(16, 2, size, dtype=dtype), torch.empty(16, 2, 128, dtype=dtype)
+        kernels.delta_rule(k, k, v, gates, gates, torch.empty(1, 2, size, 128), starts, out=v.float())
+
+
+def products():
+    library.can_reach = lambda *matrices: False
+    sizes = torch.zeros(4, dtype=torch.int32)
+    for dtype, depth in (BF16, 2048), (BF16, 2040), (torch.float32, 2048):
+        weight = torch.empty(4, 1024, depth, dtype=dtype)
+        for num_rows in 16, 128, 1024:
+            x = torch.empty(num_rows, depth, dtype=dtype)
+            kernels.linear(x, weight[0], out_dtype=torch.float32)
+            kernels.grouped_matmul(x, weight, sizes)
+            kernels.grouped_matmul(x.to(FP8), weight, sizes, scales=torch.empty(num_rows, 16), swiglu=True)
+
+
+def rows_and_pages():
+    """The kernels without a matrix product that Qwen doesn't launch, and the widest tiles of those that it does."""
+    x, ids = torch.empty(2, 40000), torch.zeros(2, dtype=torch.int32)
+    kernels.add_rms_norm(x, x.clone(), x[0], 1e-6)
+    kernels.gated_rms_norm(x[:, :16384], x[:, :16384], x[0, :16384], 1e-6)
+    kernels.act_and_mul(x, "gelu")
+    kernels.router_topk(x[:, :4096], 8)
+    kernels.expand_rows(x, ids, 1)
+    kernels.gather_weights(x[None], ids)
+    q, cache = torch.empty(2, 8, 256), torch.empty(4, 16, 8, 256)
+    kernels.rotary_embedding(ids.long(), q, q.clone(), torch.empty(4, 256), neox=False)
+    kernels.cache_write(q, q, cache, cache.clone(), ids.long())
+    kernels.block_copy([cache], ids[:1], ids[:1] + 1)
+    kernels.unpack_pages(kernels.pack_pages([cache], ids[:1]), [cache], ids[:1])
+    kernels.paged_gather(cache, cache, ids, 20)
+    kernels.qk_map(q, q, 8)
+
+
+def collectives():
+    def call_each(group):
+        group._island.link.multicast_address = lambda signature: 0
+        x, shared = torch.empty(1 << 20, dtype=BF16), group.empty(1 << 20, BF16)
+        multicast = ["nvls_packet"] * (cards.pretended.capability >= 90)  # earlier cards have none, and refuse it
+        for algorithm in "allpair_packet", *multicast, "packet", "fullmesh", "rsag_zero_copy":
+            cr.all_reduce(shared, group, algorithm=algorithm)
+        cr.all_gather(x, group)
+        cr.reduce_scatter(x, group)
+        cr.send(x, group, (group.rank + 1) % group.size)
+        cr.barrier(group)
+
+    on_ranks(4, call_each)
+
+
+def dispatch_and_combine():
+    def exchange(group):
+        for mode, count in ("low_latency", 1), ("low_latency", 128), ("high_throughput", 4096):
+            ep = ExpertParallel(group, num_experts=16, hidden=2048, top_k=8, max_tokens=count, mode=mode)
+            x, weights = torch.empty(count, 2048, dtype=BF16), torch.zeros(count, 8)
+            batch = ep.dispatch(x, weights.long(), weights, fp8=count > 1, zero_copy=True)
+            ep.combine(torch.empty_like(batch.tokens, dtype=BF16), batch)
+            ep.dispatch(x, like=batch, wait=False).wait()
+
+    on_ranks(2, exchange)
+
+
+def fused_products():
+    def multiply(group):
+        sizes = [(16, 256), (16, 4096), (64, 1024), (64, 4096), (256, 1024), (512, 2048), (1024, 2048), (4096, 2048)]
+        for dtype, (m, n) in [*itertools.product([BF16], sizes), *itertools.product([torch.float32], sizes[3::4])]:
+            a, b = torch.empty(m, 512, dtype=dtype), torch.empty(n, 512, dtype=dtype).T
+            fused.matmul_all_reduce(a, b, group, algorithm="fused")
+            if m >= 1024:
+                fused.matmul_reduce_scatter(a, b.contiguous(), group, algorithm="fused", partials=dtype)
+                fused.all_gather_matmul(a, b, group, algorithm="fused")
+        for dtype, m, width in (BF16, 16, 16384), (BF16, 4096, 2048), (BF16, 512, 16384), (torch.float32, 512, 8192):
+            x = torch.empty(m, width, dtype=dtype)
+            fused.all_reduce_rms_norm(x, x, x[0], 1e-6, group, algorithm="fused")
+
+    on_ranks(2, multiply)
+
+
+def fp8():
+    x, sizes = torch.empty(16, 256, dtype=BF16), torch.zeros(2, dtype=torch.int32)
+    for format in "e4m3fn", "e4m3fnuz", "e5m2", "e4m3b15":
+        cr.decode_fp8(cr.encode_fp8(x, format), format)
+    kernels.grouped_matmul(x.to(FP8), torch.empty(2, 64, 256, dtype=BF16), sizes, scales=torch.empty(16, 2))
+
+    def exchange(group):
+        cr.all_reduce(x.to(FP8), group)
+        ep = ExpertParallel(group, num_experts=2, hidden=256, top_k=1, max_tokens=16)
+        ep.dispatch(x, torch.zeros(16, 1).long(), torch.zeros(16, 1), fp8=True)
+
+    on_ranks(2, exchange)
+
+
+ALL = [
+    *(qwen, qwen_in_tensor_mode, qwen_in_data_mode, fused_products, collectives, dispatch_and_combine),
+    *(attention, delta_rule, products, rows_and_pages, fp8),
+]
