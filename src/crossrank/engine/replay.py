@@ -1,5 +1,6 @@
 """Replays steps of a size that has been seen before: from a CUDA graph, or from a tape on the CPU."""
 
+import functools
 from collections.abc import Callable, Hashable
 
 import torch
@@ -22,7 +23,7 @@ class Replayer:
     def __init__(self, group: Group, capacity: Capacity) -> None:
         # Calls over the network wait on the host, and Triton's interpreter leaves nothing on a tape.
         self._enabled = group._capturable and not target.triton_on_cpu
-        self._on_gpu = group.device.type == "cuda"
+        self._device, self._on_gpu = group.device, group.device.type == "cuda"
         self._pads = self._on_gpu and group._capturable or target.triton_on_cpu
         self._capacity = capacity
         self._pool = torch.cuda.graph_pool_handle() if self._on_gpu else None
@@ -52,10 +53,17 @@ class Replayer:
                 self._recorded[key] = recording, step()
             return self._recorded[key][1]
         if key not in self._recorded:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                self._recorded[key] = graph, step()
+            with torch.cuda.device(self._device):  # a capture first waits for the current device
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, self._pool, _capture_stream(self._device), "thread_local"):
+                    self._recorded[key] = graph, step()
         recorded, result = self._recorded[key]
         recorded.replay()
         self.num_replays += 1
         return result
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch's default one is on whichever device was current at the process's first capture."""
+    return torch.cuda.Stream(device)

@@ -40,7 +40,8 @@ class Runner:
         everyones = all_gather(self._own_row, self._group) if self.num_servers > 1 else self._own_row
         on_host, copied = everyones, None
         if everyones.is_cuda:
-            on_host, copied = everyones.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+            on_host = everyones.to("cpu", non_blocking=True)
+            copied = torch.cuda.current_stream(everyones.device).record_event()
 
         def wait() -> list[list[int]]:
             if copied is not None:

@@ -1,5 +1,6 @@
 """A greedy choice takes each block's maximum first. A sample is one program a row, which passes over it in L2."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,14 +16,16 @@ _REDRAW_FACTOR, _REDRAW_TERM = tl.constexpr(sampling.REDRAW_FACTOR), tl.constexp
 def choose_best(logits: Tensor, slots: Tensor, tokens: Tensor) -> None:
     (num_rows, size), options = logits.shape, _tile(logits) | early_start(logits)
     maxima = logits.new_empty(num_rows, triton.cdiv(size, options["BLOCK"]))
-    _find_maxima[maxima.shape](logits, logits.stride(0), size, maxima, **options)
-    _choose_best[(num_rows,)](logits, logits.stride(0), size, maxima, slots, tokens, **options)
+    with torch.cuda.device(logits.get_device()):
+        _find_maxima[maxima.shape](logits, logits.stride(0), size, maxima, **options)
+        _choose_best[(num_rows,)](logits, logits.stride(0), size, maxima, slots, tokens, **options)
 
 
 def sample(logits: Tensor, sharpness: float, top_p: float, draws: Tensor, slots: Tensor, tokens: Tensor) -> None:
-    _sample[(len(logits),)](
-        logits, logits.stride(0), logits.shape[1], sharpness, top_p, draws, slots, tokens, **_tile(logits)
-    )
+    with torch.cuda.device(logits.get_device()):
+        _sample[(len(logits),)](
+            logits, logits.stride(0), logits.shape[1], sharpness, top_p, draws, slots, tokens, **_tile(logits)
+        )
 
 
 def _tile(logits: Tensor) -> dict[str, int]:
