@@ -1,7 +1,7 @@
 """What the Triton kernels share: covering rows with tiles, and starting a kernel before the one ahead of it has ended.
 
-A kernel launched with `**early_start(tensor)` calls `await_inputs()` in every program, before any load or store. Its
-launch then overlaps the previous kernel (programmatic dependent launch, from Hopper on).
+A kernel launched with `early_start` or `launch_options` calls `await_inputs()` in every program, before any load or
+store. Its launch then overlaps the previous kernel (programmatic dependent launch, from Hopper on).
 """
 
 import triton
@@ -15,6 +15,11 @@ from crossrank.numerics.cuda import INTERPRETED, device_function
 
 def early_start(tensor: Tensor) -> dict[str, bool]:
     return {"launch_pdl": limits_of(tensor.device).capability >= 90}
+
+
+def launch_options(tensor: Tensor) -> dict[str, bool]:
+    """An early start and fused multiply-adds. Triton warns from 3.9 on unless a launch chooses for or against those."""
+    return {"enable_fp_fusion": True, **early_start(tensor)}
 
 
 def tiling(out: Tensor, size: int) -> tuple[tuple[int], dict[str, int]]:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossrank.engine import sampling
-from crossrank.kernels.cuda import await_inputs, early_start
+from crossrank.kernels.cuda import await_inputs, launch_options
 
 _MASS_OF_BEST = tl.constexpr(sampling.MASS_OF_BEST)
 _NUM_DRAWS = tl.constexpr(1 << sampling.DRAW_BITS)
@@ -14,7 +14,7 @@ _REDRAW_FACTOR, _REDRAW_TERM = tl.constexpr(sampling.REDRAW_FACTOR), tl.constexp
 
 
 def choose_best(logits: Tensor, slots: Tensor, tokens: Tensor) -> None:
-    (num_rows, size), options = logits.shape, _tile(logits) | early_start(logits)
+    (num_rows, size), options = logits.shape, _tile(logits) | launch_options(logits)
     maxima = logits.new_empty(num_rows, triton.cdiv(size, options["BLOCK"]))
     with torch.cuda.device(logits.get_device()):
         _find_maxima[maxima.shape](logits, logits.stride(0), size, maxima, **options)
@@ -24,8 +24,9 @@ def choose_best(logits: Tensor, slots: Tensor, tokens: Tensor) -> None:
 def sample(logits: Tensor, sharpness: float, top_p: float, draws: Tensor, slots: Tensor, tokens: Tensor) -> None:
     with torch.cuda.device(logits.get_device()):
         _sample[(len(logits),)](
-            logits, logits.stride(0), logits.shape[1], sharpness, top_p, draws, slots, tokens, **_tile(logits)
-        )
+            logits, logits.stride(0), logits.shape[1], sharpness, top_p, draws, slots, tokens,
+            enable_fp_fusion=True, **_tile(logits),
+        )  # fmt: skip
 
 
 def _tile(logits: Tensor) -> dict[str, int]:

@@ -1,7 +1,7 @@
 import triton
 import triton.language as tl
 
-from crossrank.kernels.cuda import await_inputs, early_start
+from crossrank.kernels.cuda import await_inputs, launch_options
 from crossrank.numerics.cuda import device_function
 
 _WRITE_TILE = 2048  # elements of k, and of v
@@ -14,7 +14,7 @@ def cache_write(k, v, k_cache, v_cache, slots):
     block_rows = max(1, _WRITE_TILE // block_d)
     _cache_write[(triton.cdiv(num_tokens * num_heads, block_rows),)](
         k, k.stride(), v, v.stride(), k_cache, k_cache.stride(), v_cache, v_cache.stride(), slots,
-        num_tokens, num_pages * page_size, num_heads, size, page_size, block_rows, block_d, **early_start(k),
+        num_tokens, num_pages * page_size, num_heads, size, page_size, block_rows, block_d, **launch_options(k),
     )  # fmt: skip
 
 
@@ -48,6 +48,7 @@ def copy_pages(sources, src_pages, targets, dst_pages):
     _copy_pages[(len(src_pages) * triton.cdiv(size, block), len(sources))](
         tuple(sources), tuple(source.stride(0) for source in sources), src_pages, len(sources[0]),
         tuple(targets), tuple(target.stride(0) for target in targets), dst_pages, len(targets[0]), size, block,
+        enable_fp_fusion=True,
     )  # fmt: skip
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from crossrank.kernels.cuda import await_inputs, early_start, prefetch_rows, silu
+from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows, silu
 from crossrank.kernels.sequences.cuda import find_slot, find_tile, max_tiles, peek_slot
 from crossrank.numerics.cuda import device_function, narrow, widen
 
@@ -23,7 +23,7 @@ def causal_conv(x, weight, state, slots, starts, fresh, out):
 def _launch(x, weight, state, slots, starts, fresh, out, num_tiles, block_t, block_c, num_warps):
     _conv[(num_tiles * triton.cdiv(x.shape[1], block_c),)](
         x, x.stride(0), weight, state, state.stride(), slots, starts, fresh, out, out.stride(0),
-        len(x), len(slots), len(state), x.shape[1], block_t, block_c, num_warps=num_warps, **early_start(x),
+        len(x), len(slots), len(state), x.shape[1], block_t, block_c, num_warps=num_warps, **launch_options(x),
     )  # fmt: skip
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossrank.kernels.cuda import await_inputs, early_start, prefetch_rows, silu
+from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows, silu
 from crossrank.numerics.cuda import device_function, narrow, widen
 
 _LEAST_TILE = 2048
@@ -34,7 +34,7 @@ def _launch(
     _norm[(triton.cdiv(num_rows, rows),)](
         x, residual, gate, weight, out, *strides, num_rows, eps, offset,
         HEADS=x.shape[1] if x.ndim == 3 else 1, WIDTH=width, ROWS=rows, BLOCK=block,
-        num_warps=min(rows * block // 256, 16), **early_start(x),
+        num_warps=min(rows * block // 256, 16), **launch_options(x),
     )  # fmt: skip
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from crossrank.kernels.cache.cuda import slot_rows
-from crossrank.kernels.cuda import await_inputs, early_start, prefetch_rows
+from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows
 from crossrank.numerics.cuda import device_function, narrow, widen
 
 
@@ -16,7 +16,7 @@ def rotary_embedding(positions, q, k, cos_sin, neox):
     _rotary[(len(q), num_blocks)](
         positions, q, q.stride(), k, k.stride(), cos_sin, cos_sin.stride(0), len(cos_sin),
         q.shape[1], k.shape[1], half, neox, block_q, block_k, block_half,
-        num_warps=max(1, block_q * block_half // 512), **early_start(q),
+        num_warps=max(1, block_q * block_half // 512), **launch_options(q),
     )  # fmt: skip
 
 
@@ -31,7 +31,7 @@ def rotary_and_cache(positions, q, k, v, cos_sin, k_cache, v_cache, slots, q_wei
         k_cache, k_cache.stride(), v_cache, v_cache.stride(), slots, num_pages * page_size,
         q_weight, k_weight, eps, offset,
         num_heads, num_kv_heads, size, half, page_size, neox, block_q, block_k, triton.next_power_of_2(half), block_d,
-        num_warps=1, **early_start(q),
+        num_warps=1, **launch_options(q),
     )  # fmt: skip
 
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossrank.kernels.cuda import await_inputs, early_start, sigmoid
+from crossrank.kernels.cuda import await_inputs, launch_options, sigmoid
 from crossrank.kernels.dense.cuda import linear
 from crossrank.numerics import target
 from crossrank.numerics.cuda import device_function, widen
@@ -25,7 +25,7 @@ def router_topk(
         logits, bias, weights, ids, logits.stride(0), weights.stride(0), ids.stride(0), num_tokens,
         E=num_experts, TOP_K=num_slots - num_shared, SLOTS=num_slots, SIGMOID=sigmoid, RENORMALIZE=renormalize,
         ROWS=_ROWS, BLOCK_E=block, BLOCK_SLOTS=triton.next_power_of_2(num_slots),
-        num_warps=min(max(block // 1024, 1), 16), **early_start(logits),
+        num_warps=min(max(block // 1024, 1), 16), **launch_options(logits),
     )  # fmt: skip
 
 

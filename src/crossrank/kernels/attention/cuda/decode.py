@@ -13,7 +13,7 @@ from crossrank.kernels.attention.cuda.softmax import (
     pages_are_valid,
     store_result,
 )
-from crossrank.kernels.cuda import await_inputs, early_start
+from crossrank.kernels.cuda import await_inputs, launch_options
 from crossrank.numerics.cards import limits_of
 from crossrank.numerics.cuda import device_function
 
@@ -40,13 +40,13 @@ def paged_decode(q, k_cache, v_cache, page_table, lengths, scale, gate, out, lse
         q, q.stride(), k_cache, cache_strides(k_cache), v_cache, cache_strides(v_cache), page_table, lengths,
         parts, stats, spans, num_sequences, page_table.shape[1], num_pages, budget, scale * LOG2_E,
         num_kv_heads, group, size, page_size, tile.rows, tile.places, block_d,
-        num_warps=tile.num_warps, num_stages=tile.num_stages, **early_start(q),
+        num_warps=tile.num_warps, num_stages=tile.num_stages, **launch_options(q),
     )  # fmt: skip
     narrow_d = min(block_d, 64)
     _merge_parts[(num_sequences * num_heads, block_d // narrow_d if num_sequences * 8 < budget else 1)](
         parts, stats, spans, gate, None if gate is None else gate.stride(), out, out.stride(), lse,
         None if lse is None else lse.stride(0),
-        num_heads, size, block_d, narrow_d, num_warps=4, **early_start(q),
+        num_heads, size, block_d, narrow_d, num_warps=4, **launch_options(q),
     )  # fmt: skip
 
 

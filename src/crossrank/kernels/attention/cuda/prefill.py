@@ -27,7 +27,7 @@ def paged_prefill(q, k_cache, v_cache, page_table, lengths, starts, scale, gate,
         gate, None if gate is None else gate.stride(), out, out.stride(), lse, None if lse is None else lse.stride(0),
         num_tokens, len(lengths), page_table.shape[1], num_pages, scale * LOG2_E,
         num_kv_heads, group, size, page_size, tile.rows, tile.places, block_d,
-        num_warps=tile.num_warps, num_stages=tile.num_stages,
+        num_warps=tile.num_warps, num_stages=tile.num_stages, enable_fp_fusion=True,
     )  # fmt: skip
 
 

@@ -34,12 +34,13 @@ def delta_rule(q, k, v, beta, log_alpha, state, slots, starts, fresh, normalize,
         q, _fixed(q), k, _fixed(k), beta, beta.stride(0), log_alpha, log_alpha.stride(0), starts, matrices, factors,
         None if keys is k else keys, num_tokens, len(slots), key_size**-0.5,
         num_key_heads, num_heads, key_size, normalize, tile.tokens, tile.keys, num_warps=4, num_stages=1,
+        enable_fp_fusion=True,
     )  # fmt: skip
     _scan[(len(slots) * num_heads * triton.cdiv(value_size, tile.values),)](
         q, _fixed(q), keys, _fixed(keys), v, _fixed(v), matrices, factors, state, state.stride(), slots,
         starts, fresh, out, _fixed(out), num_tokens, num_slots,
         num_key_heads, num_heads, key_size, value_size, tile.tokens, tile.keys, tile.values,
-        num_warps=tile.num_warps, num_stages=tile.num_stages,
+        num_warps=tile.num_warps, num_stages=tile.num_stages, enable_fp_fusion=True,
     )  # fmt: skip
 
 

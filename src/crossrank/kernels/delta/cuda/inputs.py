@@ -9,7 +9,7 @@ from crossrank.numerics.cuda import device_function, widen
 
 def delta_gates(b, a, a_log, dt_bias, log, out):
     _gates[(triton.cdiv(b.numel(), 512),)](
-        b, b.stride(0), a, a.stride(0), a_log, dt_bias, out, len(b), b.shape[1], log, 512
+        b, b.stride(0), a, a.stride(0), a_log, dt_bias, out, len(b), b.shape[1], log, 512, enable_fp_fusion=True
     )
 
 
@@ -18,8 +18,9 @@ def qk_map(q, k, out):
     block_k = triton.next_power_of_2(size)
     block_h = max(1, 1024 // block_k)
     _qk_map[(num_tokens, triton.cdiv(num_heads, block_h))](
-        q, q.stride(), k, k.stride(), out, size**-0.5, num_heads, num_heads // q.shape[1], size, block_h, block_k
-    )
+        q, q.stride(), k, k.stride(), out, size**-0.5, num_heads, num_heads // q.shape[1], size, block_h, block_k,
+        enable_fp_fusion=True,
+    )  # fmt: skip
 
 
 @device_function

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from crossrank.kernels.cuda import await_inputs, early_start, prefetch_rows
+from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows
 from crossrank.kernels.delta.cuda import tiles
 from crossrank.kernels.delta.cuda.inputs import load_gates
 from crossrank.kernels.sequences.cuda import find_slot, peek_slot
@@ -19,7 +19,7 @@ def delta_rule_step(qkv, b, a, a_log, dt_bias, state, slots, fresh, out):
     _step[(len(qkv) * num_heads * triton.cdiv(value_size, block_v),)](
         qkv, qkv.stride(0), b, b.stride(0), a, a.stride(0), a_log, dt_bias, state, state_strides, slots, fresh,
         out, out.stride(), num_slots, key_size**-0.5, num_key_heads, num_heads, key_size, value_size, block_k, block_v,
-        tiles.PREFETCHING, num_warps=num_warps, **early_start(out),
+        tiles.PREFETCHING, num_warps=num_warps, **launch_options(out),
     )  # fmt: skip
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossrank.kernels.cuda import await_inputs, early_start, prefetch_rows
+from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows
 from crossrank.kernels.dense.cuda import library, tiles
 from crossrank.numerics.cuda import device_function, dot, narrow, widen
 
@@ -21,7 +21,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     _linear[(triton.cdiv(width, tile.n) * triton.cdiv(num_tokens, tile.m),)](
         x, weight, bias, out, x.stride(0), weight.stride(0), out.stride(0), num_tokens, num_prefetching,
         N=width, K=depth, BLOCK_M=tile.m, BLOCK_N=tile.n, BLOCK_K=tile.k,
-        num_warps=tile.num_warps, num_stages=tile.num_stages, **early_start(x),
+        num_warps=tile.num_warps, num_stages=tile.num_stages, **launch_options(x),
     )  # fmt: skip
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossrank.kernels.cuda import await_inputs, early_start, tile_place, tiling
+from crossrank.kernels.cuda import await_inputs, launch_options, tile_place, tiling
 from crossrank.kernels.experts.cuda.direct import direct_experts
 from crossrank.kernels.grouped.cuda import multiply, plan, tiles
 from crossrank.kernels.permute.cuda import combine_rows, expert_index
@@ -37,7 +37,7 @@ def gather_weights(weight: Tensor, ids: Tensor, out: Tensor) -> None:
     grid, tile = tiling(out, 4096)
     _gather[grid](
         weight, ids, out, *weight.stride()[:2], *out.stride()[:2], num_rows, *weight.shape[:2],
-        **tile, **early_start(out),
+        **tile, **launch_options(out),
     )  # fmt: skip
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossrank.kernels.cuda import await_inputs, early_start, silu
+from crossrank.kernels.cuda import await_inputs, launch_options, silu
 from crossrank.kernels.dense.cuda import vector_products
 from crossrank.numerics.cuda import device_function, narrow, widen
 
@@ -14,7 +14,7 @@ def direct_experts(
 ) -> None:
     (num_tokens, top_k), (num_experts, hidden, width) = ids.shape, w2.shape
     inner = x.new_empty(num_tokens * top_k, width)
-    shape = {"E": num_experts, "H": hidden, "WIDTH": width, "TOP_K": top_k, **early_start(x)}
+    shape = {"E": num_experts, "H": hidden, "WIDTH": width, "TOP_K": top_k, **launch_options(x)}
     rows, block = _tile(hidden, 4096)
     # Left to itself, the assembler saves registers by issuing a program's loads in four rounds. Scalar loads need more.
     registers = None if hidden % 16 else 32 * x.itemsize

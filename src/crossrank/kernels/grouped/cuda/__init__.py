@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from crossrank.kernels.cuda import await_inputs, early_start, silu
+from crossrank.kernels.cuda import await_inputs, launch_options, silu
 from crossrank.kernels.grouped import reference
 from crossrank.kernels.grouped.cuda import tiles
 from crossrank.kernels.grouped.cuda.schedule import Schedule, load_tile, plan
@@ -56,7 +56,7 @@ def multiply(
         _layout(x), _layout(weight), None if scales is None else _layout(scales), _layout(out),
         x_blocks, weight_blocks, row_to_slot, schedule.table,
         TOP_K=top_k, N=width, K=depth, HALVES=halves, BLOCK_M=schedule.tile_rows, BLOCK_N=columns, BLOCK_K=tile.k,
-        num_warps=tile.num_warps, num_stages=tile.num_stages, **early_start(x),
+        num_warps=tile.num_warps, num_stages=tile.num_stages, **launch_options(x),
     )  # fmt: skip
 
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossrank.kernels.cuda import await_inputs, early_start
+from crossrank.kernels.cuda import await_inputs, launch_options
 from crossrank.numerics.cuda import device_function
 
 _BLOCK = tl.constexpr(512)
@@ -29,7 +29,7 @@ def plan(x: Tensor, sizes: Tensor, offsets: Tensor | None, tile_rows: int) -> Sc
         max_tiles = min(limit // tile_rows + num_experts, limit)
     table = sizes.new_empty(1 + 3 * max_tiles)
     _plan[(num_experts,)](
-        sizes, offsets, table, limit, max_tiles, num_experts, x.ndim == 3, tile_rows, **early_start(x)
+        sizes, offsets, table, limit, max_tiles, num_experts, x.ndim == 3, tile_rows, **launch_options(x)
     )
     return Schedule(table, max_tiles, tile_rows)
 

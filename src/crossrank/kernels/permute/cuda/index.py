@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossrank.kernels.cuda import await_inputs, early_start
+from crossrank.kernels.cuda import await_inputs, launch_options
 from crossrank.numerics import target
 from crossrank.numerics.cuda import device_function
 
@@ -19,7 +19,7 @@ _SLOTS_A_PROGRAM = 256 if target.INTERPRETED else 8
 
 
 def expert_index(ids: Tensor, slot_to_row: Tensor, row_to_slot: Tensor, sizes: Tensor) -> None:
-    num_slots, num_experts, early = len(ids), len(sizes), early_start(ids)
+    num_slots, num_experts, early = len(ids), len(sizes), launch_options(ids)
     if num_slots <= _FEW_SLOTS:
         _rank_all[(triton.cdiv(max(num_slots, num_experts), _SLOTS_A_PROGRAM),)](
             ids, slot_to_row, row_to_slot, sizes, num_slots, num_experts, _SLOTS_A_PROGRAM, 1024, num_warps=8, **early

@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossrank.kernels.cuda import await_inputs, early_start, tile_place, tiling
+from crossrank.kernels.cuda import await_inputs, early_start, launch_options, tile_place, tiling
 from crossrank.numerics.cuda import narrow, widen
 
 
 def expand_rows(x: Tensor, row_to_slot: Tensor, top_k: int, out: Tensor) -> None:
     grid, tile = tiling(out, 2048)
-    _expand[grid](x, row_to_slot, out, x.stride(0), out.stride(0), len(x), len(out), top_k, **tile, **early_start(x))
+    _expand[grid](x, row_to_slot, out, x.stride(0), out.stride(0), len(x), len(out), top_k, **tile, **launch_options(x))
 
 
 def combine_rows(rows: Tensor, slot_to_row: Tensor | None, weights: Tensor, out: Tensor) -> None:
