@@ -66,7 +66,8 @@ def _find_part(part, lengths_ptr, num_sequences, capacity, budget):
     # The margin outweighs rounding, so the shares add up to at most the budget. A sequence without one gets one part.
     share = (budget + 0.05) / tl.maximum(tl.sum(work), 1.0)
     passed = 0
-    sequence, length, first_part, num_parts = 0, 0, 0, 0
+    # All are zero. The last becomes a divisor, and Triton 3.7's analysis crashes if one starts as a constant zero.
+    sequence, length, first_part, num_parts = 0, 0, 0, tl.minimum(part, 0)
     for first in range(0, num_sequences, 64):
         sequences = first + tl.arange(0, 64)
         lengths = _load_lengths(lengths_ptr, sequences, num_sequences, capacity)
