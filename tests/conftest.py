@@ -1,6 +1,7 @@
 import functools
 import os
 import signal
+import tempfile
 
 import pytest
 import torch
@@ -10,13 +11,20 @@ if not torch.cuda.is_available():
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 import support.ranks
+from support import shared_memory
 from support.backends import CPU, TRITON
 
 from crossrank.numerics import target
 
+_LOG = pytest.StashKey()
 
-def pytest_configure():
+
+def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
+    if os.environ.get("CROSSRANK_MAX_SHARED_MEMORY") and not hasattr(config, "workerinput"):  # workers inherit it
+        log = config.stash[_LOG] = tempfile.NamedTemporaryFile()
+        config.add_cleanup(log.close)
+        os.environ.update(shared_memory.checking_environment(log.name))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -43,5 +51,16 @@ def ranks(backend):
     return functools.partial(support.ranks.run, backend)
 
 
-def pytest_sessionfinish():
+def pytest_sessionfinish(session):
     support.ranks.close_all()
+    if _LOG in session.config.stash:  # a test that expects an error may have swallowed the check's
+        if any(needed > limit for needed, limit, _ in shared_memory.read_log(session.config.stash[_LOG].name)):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if _LOG in config.stash:
+        needs = shared_memory.read_log(config.stash[_LOG].name)
+        terminalreporter.section(f"shared memory: {len({name for *_, name in needs})} kernels checked; the largest")
+        for needed, limit, name in needs[:5]:
+            terminalreporter.line(f"{name}: {needed} of {limit} bytes", red=needed > limit)

@@ -2,7 +2,7 @@
 
 `compile_for(card, function)` calls `function()` in a fresh process where every launch, on CPU tensors, compiles instead
 of running. It checks that each kernel fits the card, and returns its name, PTX, binary and shared memory.
-`launched_by(function)` only names the kernels.
+`launched_by(function)` compiles nothing, and returns each kernel's name with its `enable_fp_fusion`.
 
 `run_as(card, function)` needs a GPU, and runs on it the tiles and the PTX that an older card would get.
 """
@@ -104,10 +104,10 @@ def _pretend(card, launch):
 
 
 def _list(card, function):
-    names = set()
-    _pretend(card, lambda self, *args, **options: names.add(self.__name__))
+    launches = []
+    _pretend(card, lambda self, *args, **options: launches.append((self.__name__, options.get("enable_fp_fusion"))))
     function()
-    return names
+    return set(launches)
 
 
 def _compile(card, function):
