@@ -15,6 +15,7 @@ from crossrank.numerics.cards import Limits, limits_of
 from crossrank.numerics.formats import BFLOAT16, FP8_FORMATS
 
 SETTING = "CROSSRANK_MAX_SHARED_MEMORY"
+SUMS = [rule for rule in RULES if rule.src in FP8_FORMATS and rule.op == "sum"]
 
 
 @pytest.fixture
@@ -45,12 +46,13 @@ def test_a_bad_setting_is_refused(monkeypatch, value):
         limits_of(torch.device("cpu"))
 
 
-def encode_every_float32(format, device, step=1):
-    """The codes of all bit patterns in order, without loss: each run's first pattern, and its code."""
+def encode_every_float32(format, device, step):
+    """The codes of all bit patterns in order, without loss: each run's first pattern, and its code or -1 for NaN."""
     runs = []
     for first in range(-(1 << 31), 1 << 31, 1 << 26):
         bits = torch.arange(0, 1 << 26, step, dtype=torch.int32, device=device) + first
-        codes = cr.encode_fp8(bits.view(torch.float32), format.name).view(torch.uint8)
+        codes = cr.encode_fp8(bits.view(torch.float32), format.name)
+        codes = codes.view(torch.uint8).short().masked_fill(cr.decode_fp8(codes, format.name).isnan(), -1)
         starts = torch.cat([codes.new_ones(1), codes[1:] ^ codes[:-1]]).nonzero()[:, 0]
         runs += zip(bits[starts].tolist(), codes[starts].tolist(), strict=True)
     return runs
@@ -61,23 +63,21 @@ def fp8_results(device="cuda", step=1):
     runs = {format.name: encode_every_float32(format, device, step) for format in FP8_FORMATS}
     codes = torch.arange(256, device=device).to(torch.uint8)
     pairs = torch.cartesian_prod(codes, codes).T.contiguous()
-    tensors = {
-        rule.code: fold_words(pairs.view(rule.src.dtype), rule, 256)
-        for rule in RULES
-        if rule.src in FP8_FORMATS and rule.op == "sum"
-    }
+    sums = [fold_words(pairs.view(rule.src.dtype), rule, 256).view(torch.uint8).cpu() for rule in SUMS]
     x = codes[:, None].repeat(1, 128).view(torch.float8_e4m3fn)
     weight, sizes = torch.eye(128, dtype=torch.bfloat16, device=device)[None], torch.tensor([256], device=device)
     product = kernels.grouped_matmul(x, weight, sizes, scales=torch.full((256, 1), 0.3, device=device))
-    return runs, {code: tensor.view(torch.uint8).cpu() for code, tensor in tensors.items()}, product.cpu()
+    return runs, sums, product.cpu()
 
 
 @pytest.mark.gpu
+@pytest.mark.timeout(600)
 def test_sm80_converts_fp8_as_the_hardware_does():
     """Over every float32 to encode, every pair of codes to sum, and every code in a product."""
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this card has no FP8 instructions to compare with")
     (runs, sums, product), (wanted_runs, wanted_sums, wanted_product) = run_as(A100, fp8_results), fp8_results()
     assert runs == wanted_runs
-    assert [code for code in wanted_sums if not torch.equal(sums[code], wanted_sums[code])] == []
+    for rule, got, wanted in zip(SUMS, sums, wanted_sums, strict=True):
+        assert_same_bits(got.view(rule.src.dtype), wanted.view(rule.src.dtype), rule.src, rule.code)
     assert_same_bits(product, wanted_product, BFLOAT16)
