@@ -44,7 +44,8 @@ def limits_of(device: torch.device) -> Limits:
 @functools.cache
 def _ask_driver(index: int) -> Limits:
     gpu = torch.cuda.get_device_properties(index)
-    return Limits(gpu.multi_processor_count, 10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin)
+    shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Limits(gpu.multi_processor_count, 10 * gpu.major + gpu.minor, shared_memory)
 
 
 @functools.cache
