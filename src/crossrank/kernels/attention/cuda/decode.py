@@ -13,7 +13,8 @@ from crossrank.kernels.attention.cuda.softmax import (
     pages_are_valid,
     store_result,
 )
-from crossrank.kernels.cuda import await_inputs, early_start, num_multiprocessors
+from crossrank.kernels.cuda import await_inputs, launch_options
+from crossrank.numerics.cards import limits_of
 from crossrank.numerics.cuda import device_function
 
 # In places of the context. More parts than the merge takes at once pay only when they are long.
@@ -25,10 +26,11 @@ def paged_decode(q, k_cache, v_cache, page_table, lengths, scale, gate, out, lse
     num_sequences, num_heads, size = q.shape
     num_pages, page_size, num_kv_heads, _ = k_cache.shape
     block_d = max(16, triton.next_power_of_2(size))
-    tile = tiles.for_decode(block_d, q.dtype)
+    limits = limits_of(q.device)
+    tile = tiles.for_decode(block_d, q.dtype, limits)
     group = num_heads // num_kv_heads
     num_head_tiles = num_kv_heads * triton.cdiv(group, tile.rows)
-    budget = max(1, tile.resident * num_multiprocessors(q) // num_head_tiles)
+    budget = max(1, tile.resident * limits.multiprocessors // num_head_tiles)
     most_parts = page_table.shape[1] * page_size // _SHORTEST_PART.value + 1
     num_parts = min(budget + num_sequences - 1, num_sequences * most_parts)
     parts = q.new_empty((num_parts, num_heads, block_d), dtype=torch.float32)
@@ -38,13 +40,13 @@ def paged_decode(q, k_cache, v_cache, page_table, lengths, scale, gate, out, lse
         q, q.stride(), k_cache, cache_strides(k_cache), v_cache, cache_strides(v_cache), page_table, lengths,
         parts, stats, spans, num_sequences, page_table.shape[1], num_pages, budget, scale * LOG2_E,
         num_kv_heads, group, size, page_size, tile.rows, tile.places, block_d,
-        num_warps=tile.num_warps, num_stages=tile.num_stages, **early_start(q),
+        num_warps=tile.num_warps, num_stages=tile.num_stages, **launch_options(q),
     )  # fmt: skip
     narrow_d = min(block_d, 64)
     _merge_parts[(num_sequences * num_heads, block_d // narrow_d if num_sequences * 8 < budget else 1)](
         parts, stats, spans, gate, None if gate is None else gate.stride(), out, out.stride(), lse,
         None if lse is None else lse.stride(0),
-        num_heads, size, block_d, narrow_d, num_warps=4, **early_start(q),
+        num_heads, size, block_d, narrow_d, num_warps=4, **launch_options(q),
     )  # fmt: skip
 
 
@@ -64,7 +66,8 @@ def _find_part(part, lengths_ptr, num_sequences, capacity, budget):
     # The margin outweighs rounding, so the shares add up to at most the budget. A sequence without one gets one part.
     share = (budget + 0.05) / tl.maximum(tl.sum(work), 1.0)
     passed = 0
-    sequence, length, first_part, num_parts = 0, 0, 0, 0
+    # All are zero. The last becomes a divisor, and Triton 3.7's analysis crashes if one starts as a constant zero.
+    sequence, length, first_part, num_parts = 0, 0, 0, tl.minimum(part, 0)
     for first in range(0, num_sequences, 64):
         sequences = first + tl.arange(0, 64)
         lengths = _load_lengths(lengths_ptr, sequences, num_sequences, capacity)
