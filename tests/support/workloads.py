@@ -21,7 +21,9 @@ from crossrank.models.batch import Capacity
 from crossrank.models.tensors import RandomTensors
 from crossrank.models.weights import Weights
 from crossrank.numerics import cards
+from crossrank.runtime.cuda import probe
 from crossrank.runtime.group import Group
+from crossrank.runtime.interconnect import Interconnect
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 
@@ -127,7 +129,9 @@ def rows_and_pages():
 
 def collectives():
     def call_each(group):
-        group._island.link.multicast_address = lambda signature: 0
+        link = group._island.link
+        link.multicast_address, link.interconnect = lambda signature: 0, Interconnect.NVLINK
+        probe.find_faults(link, list(range(group.size)))
         x, shared = torch.empty(1 << 20, dtype=BF16), group.empty(1 << 20, BF16)
         multicast = ["nvls_packet"] * (cards.pretended.capability >= 90)  # earlier cards have none, and refuse it
         for algorithm in "allpair_packet", *multicast, "packet", "fullmesh", "rsag_zero_copy":
