@@ -1,8 +1,8 @@
 """What changes when ranks have a GPU each: the thresholds, and relays for broadcast and reduce."""
 
-import contextlib
-import io
+import functools
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -13,12 +13,14 @@ from support.layouts import laid_out
 from support.ranks import fresh_group
 
 import crossrank as cr
+from crossrank.bench import thresholds
 from crossrank.bench.thresholds import best_threshold
 from crossrank.cli import doctor
 from crossrank.cli.checked_calls import CheckedCalls
 from crossrank.collectives import choice, reference, relay
 from crossrank.collectives.calls import NOTHING, Exchange
 from crossrank.numerics.formats import rule_for
+from crossrank.runtime import mps
 from crossrank.runtime.interconnect import Interconnect
 
 ALWAYS_RELAY = {"CROSSRANK_RELAY_BYTES": "1"}
@@ -108,10 +110,11 @@ def test_tuning_finds_the_crossover_and_ignores_noise():
 
 def tune(group):
     before = choice.thresholds(group._island.link)
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        doctor._section("Thresholds", doctor._thresholds(group))
+    briefly = functools.partial(thresholds.measure, seconds=0.001, most_bytes=4096)
+    with mock.patch.object(thresholds, "measure", briefly), mock.patch.object(mps, "is_running", lambda: True):
+        output = "\n".join(doctor._thresholds(group))
     assert choice.thresholds(group._island.link) == before
-    return output.getvalue()
+    return output
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@ from support.compiler import H100, compile_for, polls
 def compile_each_kernel():
     from crossrank.fused import cuda
     from crossrank.fused.calls import Gathering, Norm, Reduction
+    from crossrank.runtime.interconnect import Interconnect
 
     def compile_only(launch, *arguments):
         launch.compile((0,) * 5, *arguments)
@@ -19,6 +20,7 @@ def compile_each_kernel():
     health = SimpleNamespace(guard=contextlib.nullcontext)
     link = SimpleNamespace(size=4, multiprocessors=33, device=torch.device("cpu"), run=compile_only, health=health)
     link.shared_memory, link.capability = H100.shared_memory, H100.capability
+    link.interconnect, link.threshold_settings = Interconnect.SAME_GPU, {}
     dtype = torch.bfloat16
     x = torch.empty(2048, 2048, dtype=dtype)
     for m in 16, 2048:

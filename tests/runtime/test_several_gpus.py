@@ -123,8 +123,13 @@ def test_paths_follow_nvml(monkeypatch):
 
 @pytest.mark.gpu
 def test_nvml_knows_a_gpu_by_the_name_that_pytorch_gives_it():
-    gpu = str(torch.cuda.get_device_properties(0).uuid)
-    assert interconnect.paths_from(gpu, [gpu])[0] is not None
+    """NVML gives no path from a GPU to itself, so one GPU can show no more than this."""
+    import pynvml
+
+    gpu = torch.cuda.get_device_properties(0)
+    pynvml.nvmlInit()
+    assert pynvml.nvmlDeviceGetName(interconnect._handle(pynvml, str(gpu.uuid))) == gpu.name
+    pynvml.nvmlShutdown()
 
 
 def test_a_launch_goes_to_the_groups_device_and_leaves_the_threads_own(monkeypatch):

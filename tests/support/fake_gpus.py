@@ -5,7 +5,7 @@ import os
 from unittest import mock
 
 from crossrank.runtime import interconnect
-from crossrank.runtime.cuda import memory
+from crossrank.runtime.cuda import memory, multicast
 from crossrank.runtime.host_memory import HostMemory
 from crossrank.runtime.topology import Card
 from support.ranks import fresh_group
@@ -45,7 +45,7 @@ def on_own_gpus(world, path, *, lossy=(), env=None):
             os.close(other)
 
     fakes = [(Card, "of_this_process", card), (interconnect, "paths_from", paths_from)]
-    fakes += [(memory, "DeviceMemory", DeviceMemory)]
+    fakes += [(module, "DeviceMemory", DeviceMemory) for module in (memory, multicast)]
     if not on_gpu:
         fakes += [(memory, name, lambda *arguments: None) for name in ("register", "unregister")]
         fakes += [(memory, "RegisteredHostMemory", lambda size, device: HostMemory(size))]

@@ -175,6 +175,9 @@ def _thresholds(group: Group) -> Iterator[str]:
     if group._network is not None or group.size < 2:
         yield "Nothing was measured: --tune needs two or more ranks of one host, and none that uses NET."
         return
+    if group._topology.shares_a_gpu() and not mps.is_running():
+        yield "Nothing was measured: ranks that take turns on a GPU would time the turns. Add --mps."
+        return
     for setting, in_use, measured, gain in thresholds.measure(group):
         verdict = "as in use" if measured == in_use else f"up to {gain:.2f} times as fast as with {in_use}"
         yield f"export {setting}={measured}  # {verdict}"

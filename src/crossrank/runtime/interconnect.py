@@ -47,10 +47,14 @@ def paths_from(gpu: str, others: list[str]) -> list[str | None]:
         try:
             for i, other in enumerate(others):
                 with contextlib.suppress(pynvml.NVMLError):
-                    paths[i] = _path(pynvml, *(pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{g}") for g in (gpu, other)))
+                    paths[i] = _path(pynvml, _handle(pynvml, gpu), _handle(pynvml, other))
         finally:
             pynvml.nvmlShutdown()
     return paths
+
+
+def _handle(nvml: Any, gpu: str) -> Any:
+    return nvml.nvmlDeviceGetHandleByUUID(f"GPU-{gpu}")
 
 
 def _path(nvml: Any, first: Any, second: Any) -> str:
