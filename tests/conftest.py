@@ -14,7 +14,7 @@ import support.ranks
 from support import shared_memory
 from support.backends import CPU, TRITON
 
-from crossrank.numerics import target
+from crossrank.toolchain import target
 
 _LOG = pytest.StashKey()
 

@@ -20,10 +20,10 @@ from crossrank.engine import LLM
 from crossrank.ep import ExpertParallel, ExpertParallelMoE
 from crossrank.errors import Error, MismatchError, NoTransportError, PeerLostError, RoutingError, StallError
 from crossrank.fused import all_gather_matmul, all_reduce_rms_norm, matmul_all_reduce, matmul_reduce_scatter
+from crossrank.launch.pool import launch
 from crossrank.numerics.fp8 import decode_fp8, encode_fp8
+from crossrank.runtime.connect.join import init
 from crossrank.runtime.group import Group
-from crossrank.runtime.join import init
-from crossrank.runtime.pool import launch
 
 _crossrank_backend.register()  # where crossrank is on the path but not installed
 

@@ -9,7 +9,7 @@ from support.checkpoints import tiny_model
 from support.ranks import environment
 
 import crossrank as cr
-from crossrank.runtime import launchers
+from crossrank.runtime.connect import launchers
 
 ONE_TASK = {
     "srun": "SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NUM_NODES=1 SLURM_JOB_ID=7",

@@ -19,9 +19,9 @@ from crossrank.cli import doctor
 from crossrank.cli.checked_calls import CheckedCalls
 from crossrank.collectives import choice, reference, relay
 from crossrank.collectives.calls import NOTHING, Exchange
+from crossrank.launch import mps
 from crossrank.numerics.formats import rule_for
-from crossrank.runtime import mps
-from crossrank.runtime.interconnect import Interconnect
+from crossrank.runtime.connect.interconnect import Interconnect
 
 ALWAYS_RELAY = {"CROSSRANK_RELAY_BYTES": "1"}
 

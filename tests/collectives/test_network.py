@@ -11,9 +11,9 @@ from support.numbers import assert_same_bits, awkward
 
 import crossrank as cr
 from crossrank.collectives import reference
-from crossrank.numerics import tape
 from crossrank.numerics.formats import rule_for
 from crossrank.numerics.reference import fold
+from crossrank.toolchain.cpu import tape
 
 REDUCTIONS = [
     (torch.float32, "sum", None, None),

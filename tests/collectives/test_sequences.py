@@ -13,7 +13,7 @@ from support.ranks import fresh_group
 
 import crossrank as cr
 from crossrank.collectives import reference
-from crossrank.numerics import tape
+from crossrank.toolchain.cpu import tape
 
 NAMES = "all_reduce reduce reduce_scatter all_gather gather scatter broadcast all_to_all sendrecv".split()
 LAYOUTS = "dense", "shifted", "spaced", "transposed", "shared"

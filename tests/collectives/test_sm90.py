@@ -8,7 +8,7 @@ from support.compiler import H100, compile_for, polls
 
 def compile_each_kernel():
     from crossrank.collectives import cuda
-    from crossrank.runtime.cuda.launch import Launch
+    from crossrank.toolchain.cuda.launch import Launch
 
     rule, pieces = {"SIZE": 4, "RULE": "sum_bfloat16_float32_bfloat16"}, ((0, 0),) * 4
     for kernel, arguments, constants in [

@@ -6,7 +6,7 @@ from support.backends import only_numba, slow_if_interpreted
 from support.routing import LAYOUTS, build
 
 from crossrank.ep import ExpertParallelMoE
-from crossrank.numerics import tape
+from crossrank.toolchain.cpu import tape
 
 NUM_EXPERTS, HIDDEN, WIDTH, TOP_K = 5, 32, 16, 2
 

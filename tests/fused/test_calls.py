@@ -14,7 +14,7 @@ from support.ranks import fresh_group
 import crossrank as cr
 from crossrank import fused
 from crossrank.fused import reference, separate
-from crossrank.numerics.tape import Tape
+from crossrank.toolchain.cpu.tape import Tape
 
 
 def make_bad_calls(group):

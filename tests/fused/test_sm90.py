@@ -12,7 +12,7 @@ from support.compiler import H100, compile_for, polls
 def compile_each_kernel():
     from crossrank.fused import cuda
     from crossrank.fused.calls import Gathering, Norm, Reduction
-    from crossrank.runtime.interconnect import Interconnect
+    from crossrank.runtime.connect.interconnect import Interconnect
 
     def compile_only(launch, *arguments):
         launch.compile((0,) * 5, *arguments)

@@ -15,7 +15,7 @@ from support.tensors import assert_rounded
 from crossrank import kernels
 from crossrank.kernels.attention import reference as attention
 from crossrank.kernels.grouped.reference import grouped_matmul
-from crossrank.numerics import tape, threads
+from crossrank.toolchain.cpu import tape, threads
 
 
 @pytest.fixture
@@ -166,7 +166,7 @@ def test_a_forked_child_can_use_threads(set_threads):
 @pytest.mark.parametrize(("name", "features"), [("haswell", "+avx2,+fma,+f16c"), ("x86-64", "")])
 def test_the_kernels_pass_on_older_processors(name, features):
     here = Path(__file__)
-    files = [here.parents[1] / "numerics/test_simd.py", here]
+    files = [here.parents[1] / "toolchain/test_simd.py", here]
     files += [here.with_name(f"test_{each}.py") for each in ("attention", "dense", "experts", "grouped", "norm")]
     environment = {**os.environ, "NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     subprocess.run(

@@ -6,7 +6,7 @@ from support.tensors import Tensors, assert_rounded, each_dtype, padded
 
 from crossrank import kernels
 from crossrank.kernels.grouped import reference
-from crossrank.numerics import cards
+from crossrank.toolchain.cuda import cards
 
 
 def check(make, x, weight, sizes, offsets=None, scales=None, swiglu=False, atol=2e-5):

@@ -7,7 +7,7 @@ from support.compiler import H100, compile_for
 from support.sequences import Maker, assert_same
 
 from crossrank import kernels
-from crossrank.numerics.tape import Tape
+from crossrank.toolchain.cpu.tape import Tape
 
 
 def attention_inputs(make, num_tokens, heads=4, size=16, num_pages=4):

@@ -9,7 +9,8 @@ from support.backends import CPU
 from support.ranks import environment, fresh_group
 
 import crossrank as cr
-from crossrank.runtime import addresses, logs, settings
+from crossrank.runtime import logs, settings
+from crossrank.runtime.connect import addresses
 
 TWINS = "DEBUG DEBUG_FILE DEBUG_SUBSYS NET_DISABLE_INTRA P2P_DISABLE P2P_LEVEL SHM_DISABLE SOCKET_IFNAME".split()
 

@@ -19,8 +19,9 @@ from types import SimpleNamespace
 
 import cloudpickle
 
-from crossrank.numerics import cards, target
-from crossrank.numerics.cards import Limits
+from crossrank.toolchain import target
+from crossrank.toolchain.cuda import cards
+from crossrank.toolchain.cuda.cards import Limits
 from support.ranks import send_by_value
 
 A100, A10, L40S = Limits(108, 80, 163 << 10), Limits(72, 86, 99 << 10), Limits(142, 89, 99 << 10)
@@ -88,7 +89,7 @@ def _pretend(card, launch):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from crossrank.runtime.cuda.launch import Launch
+    from crossrank.toolchain.cuda.launch import Launch
 
     triton.runtime.driver.set_active(
         SimpleNamespace(

@@ -12,9 +12,9 @@ import torch
 
 import crossrank as cr
 from crossrank import cli
-from crossrank.numerics import target
-from crossrank.runtime import lifeline
-from crossrank.runtime.pool import RankPool
+from crossrank.launch.pool import RankPool
+from crossrank.runtime.health import lifeline
+from crossrank.toolchain import target
 from support import ranks
 from support.backends import CPU
 

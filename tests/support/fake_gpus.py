@@ -4,10 +4,10 @@ import contextlib
 import os
 from unittest import mock
 
-from crossrank.runtime import interconnect
+from crossrank.runtime.connect import interconnect
+from crossrank.runtime.connect.topology import Card
 from crossrank.runtime.cuda import memory, multicast
-from crossrank.runtime.host_memory import HostMemory
-from crossrank.runtime.topology import Card
+from crossrank.runtime.memory.host_memory import HostMemory
 from support.ranks import fresh_group
 
 

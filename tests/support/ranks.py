@@ -7,8 +7,8 @@ import sys
 import cloudpickle
 import torch
 
-from crossrank.numerics import target
-from crossrank.runtime.pool import RankPool
+from crossrank.launch.pool import RankPool
+from crossrank.toolchain import target
 
 TIMEOUT = 120.0  # a peer may be compiling
 _MOST_POOLS = 6 if torch.cuda.is_available() else 16  # a CUDA context takes half a gigabyte

@@ -18,12 +18,12 @@ from crossrank.engine.scheduler import Request, Scheduler
 from crossrank.ep import ExpertParallel
 from crossrank.kernels.dense.cuda import library
 from crossrank.models.batch import Capacity
-from crossrank.models.tensors import RandomTensors
-from crossrank.models.weights import Weights
-from crossrank.numerics import cards
+from crossrank.models.loading.tensors import RandomTensors
+from crossrank.models.loading.weights import Weights
+from crossrank.runtime.connect.interconnect import Interconnect
 from crossrank.runtime.cuda import probe
 from crossrank.runtime.group import Group
-from crossrank.runtime.interconnect import Interconnect
+from crossrank.toolchain.cuda import cards
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 

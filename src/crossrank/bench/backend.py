@@ -14,8 +14,8 @@ from crossrank.bench import Options, peers, timing
 from crossrank.bench.report import Row, Table, byte_size
 from crossrank.collectives import all_reduce
 from crossrank.errors import require_extra
+from crossrank.launch.pool import RankPool, launch
 from crossrank.runtime.group import Group
-from crossrank.runtime.pool import RankPool, launch
 
 _NUM_TOKENS = 8
 _MODEL = {"vocab_size": 1200, "hidden_size": 384, "intermediate_size": 1152, "num_hidden_layers": 4}

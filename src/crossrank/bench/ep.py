@@ -15,9 +15,9 @@ from crossrank.bench import Options, peers, timing
 from crossrank.bench.report import Row, Table
 from crossrank.ep import ExpertParallel
 from crossrank.ep.placement import placement_table
+from crossrank.launch.pool import launch
 from crossrank.runtime.group import Group
-from crossrank.runtime.pool import launch
-from crossrank.runtime.status import MAX_RANKS
+from crossrank.runtime.health.status import MAX_RANKS
 
 NUM_EXPERTS, TOP_K = 256, 8
 _CASES = (1, "low_latency"), (128, "low_latency"), (4096, "high_throughput")

@@ -14,8 +14,8 @@ from crossrank import collectives, fused
 from crossrank.bench import Options, peers, timing
 from crossrank.bench.report import Row, Table
 from crossrank.fused import reference
+from crossrank.launch.pool import launch
 from crossrank.runtime.group import Group
-from crossrank.runtime.pool import launch
 
 _DTYPE, _EPS = torch.bfloat16, 1e-6
 _ORDERS = {"column-major": torch.t, "row-major": lambda b: b}

@@ -16,9 +16,9 @@ import torch.distributed as dist
 
 from crossrank.bench.timing import gather
 from crossrank.errors import require_extra
-from crossrank.runtime import cores, limits
+from crossrank.runtime.connect.mpi import join_communicator
 from crossrank.runtime.group import Group
-from crossrank.runtime.mpi import join_communicator
+from crossrank.runtime.resources import cores, limits
 
 Result = TypeVar("Result")
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from crossrank.errors import require_extra
-from crossrank.runtime import limits
+from crossrank.runtime.resources import limits
 
 
 @dataclass(frozen=True)

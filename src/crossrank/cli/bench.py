@@ -6,8 +6,9 @@ import os
 from pathlib import Path
 
 from crossrank.bench import SUITES, Options, report
-from crossrank.runtime import devices, launchers
-from crossrank.runtime.status import MAX_RANKS
+from crossrank.runtime import devices
+from crossrank.runtime.connect import launchers
+from crossrank.runtime.health.status import MAX_RANKS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

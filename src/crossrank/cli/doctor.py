@@ -18,10 +18,13 @@ import torch.distributed as dist
 
 from crossrank.cli.checked_calls import CheckedCalls
 from crossrank.errors import Error, NoTransportError
-from crossrank.numerics.cache import cache_folder
-from crossrank.runtime import devices, join, launchers, limits, mps, pool, settings
+from crossrank.launch import mps, pool
+from crossrank.runtime import devices, settings
+from crossrank.runtime.connect import join, launchers
+from crossrank.runtime.connect.interconnect import Interconnect
 from crossrank.runtime.group import Group
-from crossrank.runtime.interconnect import Interconnect
+from crossrank.runtime.resources import limits
+from crossrank.toolchain.cache import cache_folder
 
 _PACKAGES = ("crossrank", "torch", "numba", "triton", "cuda-bindings", "transformers")
 _QUICK_KINDS = ("all_reduce, default", "all_gather", "all_to_all", "sendrecv")

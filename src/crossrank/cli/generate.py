@@ -18,10 +18,10 @@ from crossrank.engine.sampling import Sampling
 from crossrank.engine.setup import Setup, check_positive, open_checkpoint
 from crossrank.engine.text import Codec
 from crossrank.engine.worker import Usage
-from crossrank.models.checkpoint import DTYPES
+from crossrank.models.loading.checkpoint import DTYPES
 from crossrank.models.shard import PARALLEL_MODES
 from crossrank.runtime import devices
-from crossrank.runtime.join import init, under_launcher
+from crossrank.runtime.connect.join import init, under_launcher
 
 _WARM_UP_TOKENS = 64
 

@@ -16,8 +16,10 @@ from crossrank.bench.perf.settings import ON_SIGNED_KERNELS, TYPES, Settings
 from crossrank.cli import perf_values as values
 from crossrank.cli.perf_values import at_least
 from crossrank.collectives.choice import ALGORITHMS
+from crossrank.launch import pool
 from crossrank.numerics.formats import OPS
-from crossrank.runtime import devices, join, launchers, pool
+from crossrank.runtime import devices
+from crossrank.runtime.connect import join, launchers
 
 _IGNORED = {
     "-x --cta_policy": "crossrank has no policies for blocks; CROSSRANK_MAX_BLOCKS caps their number",

@@ -4,7 +4,8 @@ import argparse
 import os
 import sys
 
-from crossrank.runtime import launchers, programs, supervisor
+from crossrank.launch import programs, supervisor
+from crossrank.runtime.connect import launchers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

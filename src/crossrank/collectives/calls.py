@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from crossrank.numerics.cache import digest
 from crossrank.numerics.formats import Rule
+from crossrank.toolchain.cache import digest
 
 # Takes the contiguous input and output. Either may be empty, and they may be one tensor.
 Plan = Callable[[torch.Tensor, torch.Tensor], None]

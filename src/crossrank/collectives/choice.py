@@ -7,8 +7,8 @@ Those between GPUs are derived below, and `crossrank doctor --tune` measures bet
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from crossrank.runtime.connect.interconnect import Interconnect
 from crossrank.runtime.cuda import layout
-from crossrank.runtime.interconnect import Interconnect
 
 if TYPE_CHECKING:
     from crossrank.runtime.cuda.link import CudaLink

@@ -5,8 +5,8 @@ from torch.compiler import is_compiling
 
 from crossrank.collectives import plans, repeats, tensors
 from crossrank.collectives.calls import Message, Transfer
-from crossrank.numerics.operators import operator
 from crossrank.runtime.group import Group, open_groups
+from crossrank.toolchain.operators import operator
 
 
 def send(x: Tensor, group: Group, dst: int) -> Tensor:

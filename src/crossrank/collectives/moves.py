@@ -11,9 +11,9 @@ from torch.compiler import is_compiling
 
 from crossrank.collectives import plans, repeats, tensors
 from crossrank.collectives.calls import NOTHING, Exchange, Piece, Plan
-from crossrank.numerics.operators import operator
 from crossrank.runtime import devices
 from crossrank.runtime.group import Group, open_groups
+from crossrank.toolchain.operators import operator
 
 Counts = Sequence[int] | Tensor | None
 

@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 
 from crossrank.collectives.calls import AllReduce, Exchange, Plan, Transfer
-from crossrank.runtime import status
 from crossrank.runtime.group import Group
+from crossrank.runtime.health import status
 from crossrank.runtime.island import Island
 
 Call = AllReduce | Exchange | Transfer

@@ -9,8 +9,8 @@ from crossrank.collectives.calls import NOTHING, AllReduce, Exchange, Piece
 from crossrank.collectives.choice import ALGORITHMS
 from crossrank.collectives.repeats import LATEST
 from crossrank.numerics.formats import Rule, rule_for
-from crossrank.numerics.operators import operator
 from crossrank.runtime.group import Group, open_groups
+from crossrank.toolchain.operators import operator
 
 
 def all_reduce(

@@ -16,7 +16,8 @@ import torch
 
 from crossrank.errors import Error
 from crossrank.fused import matmul_all_reduce
-from crossrank.runtime import devices, rendezvous
+from crossrank.runtime import devices
+from crossrank.runtime.connect import rendezvous
 from crossrank.runtime.group import Group, check_settings
 
 _OUTPUT = "aclshmem_output.bin"

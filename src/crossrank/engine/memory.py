@@ -6,10 +6,10 @@ import torch
 
 from crossrank.engine.setup import Limits
 from crossrank.models.batch import Capacity
-from crossrank.models.decoder import Decoder
-from crossrank.runtime import limits as process_limits
+from crossrank.models.layers.decoder import Decoder
 from crossrank.runtime.group import Group
-from crossrank.runtime.heap import NoRoomError
+from crossrank.runtime.memory.heap import NoRoomError
+from crossrank.runtime.resources import limits as process_limits
 
 _CALL = "LLM()"
 _PAGE_SIZE = 64

@@ -9,10 +9,10 @@ from crossrank.engine.sampling import Sampling
 from crossrank.engine.scheduler import Request
 from crossrank.engine.setup import Limits, Setup
 from crossrank.engine.worker import Usage, Worker
-from crossrank.runtime import launchers
+from crossrank.launch.pool import RankPool, emit
+from crossrank.runtime.connect import launchers
 from crossrank.runtime.devices import DeviceLike
 from crossrank.runtime.group import Group
-from crossrank.runtime.pool import RankPool, emit
 
 Report = Callable[[Any], None] | None
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from crossrank.models.batch import DECODE_PADDING, Capacity
-from crossrank.numerics import tape, target
 from crossrank.runtime.group import Group
+from crossrank.toolchain import target
+from crossrank.toolchain.cpu import tape
 
 # Python takes about as long to launch a prefill step as a GPU takes to compute the largest of these.
 _PREFILL_SIZES = 16, 32, 64, 128, 256, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192

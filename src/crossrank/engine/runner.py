@@ -12,7 +12,7 @@ from crossrank.engine.replay import Replayer
 from crossrank.engine.sampling import Sampling
 from crossrank.engine.scheduler import Step
 from crossrank.models.batch import Capacity
-from crossrank.models.decoder import Decoder
+from crossrank.models.layers.decoder import Decoder
 from crossrank.runtime.group import Group
 
 

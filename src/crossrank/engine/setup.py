@@ -8,11 +8,11 @@ import torch
 
 from crossrank.engine.text import Codec
 from crossrank.models import build_model
-from crossrank.models.checkpoint import DTYPES, Checkpoint
-from crossrank.models.decoder import Decoder
+from crossrank.models.layers.decoder import Decoder
+from crossrank.models.loading.checkpoint import DTYPES, Checkpoint
+from crossrank.models.loading.tensors import RandomTensors, StoredTensors
+from crossrank.models.loading.weights import Weights
 from crossrank.models.shard import Shard
-from crossrank.models.tensors import RandomTensors, StoredTensors
-from crossrank.models.weights import Weights
 from crossrank.runtime.group import Group
 
 _META = torch.device("meta")

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from crossrank.checks import INTEGERS, check, check_writable
 from crossrank.ep import gradients
 from crossrank.ep.batch import Batch
 from crossrank.ep.traffic import Traffic
-from crossrank.kernels._checks import INTEGERS, check, check_writable
 
 _FLOAT32, _FP8 = (torch.float32,), (torch.float8_e4m3fn,)
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from crossrank import kernels
+from crossrank.checks import check, check_choice
 from crossrank.ep import gradients, training
 from crossrank.ep.batch import Batch
 from crossrank.ep.parallel import ExpertParallel
-from crossrank.kernels._checks import check, check_choice
 
 
 class ExpertParallelMoE(nn.Module):

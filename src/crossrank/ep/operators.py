@@ -9,7 +9,7 @@ from torch import Tensor
 from crossrank.ep.jobs import Combine, Dispatch
 from crossrank.ep.routing import Routing
 from crossrank.ep.traffic import Traffic, by_handle
-from crossrank.numerics.operators import operator
+from crossrank.toolchain.operators import operator
 
 
 def compiled_dispatch(traffic: Traffic, job: Dispatch) -> None:

@@ -1,6 +1,6 @@
 """Which rank holds which expert."""
 
-from crossrank.runtime.status import MAX_RANKS
+from crossrank.runtime.health.status import MAX_RANKS
 
 
 def local_experts(num_experts: int, rank: int, size: int) -> range:

@@ -2,8 +2,8 @@
 
 import torch
 
+from crossrank.checks import FLOATS, check_choice, check_count
 from crossrank.ep.placement import local_experts
-from crossrank.kernels._checks import FLOATS, check_choice, check_count
 from crossrank.kernels.grouped.reference import SCALE_GROUP
 
 MOST_SLOTS = 64

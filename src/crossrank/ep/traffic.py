@@ -12,8 +12,8 @@ from crossrank.ep.exchange import Exchange, Totals, open_exchange
 from crossrank.ep.jobs import Combine, Dispatch
 from crossrank.ep.routing import EXTENT
 from crossrank.ep.settings import Settings
-from crossrank.numerics import tape
 from crossrank.runtime.group import Group
+from crossrank.toolchain.cpu import tape
 
 _FEWEST_TOKENS = 16
 _handles = itertools.count()

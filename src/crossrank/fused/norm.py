@@ -5,8 +5,8 @@ from torch.compiler import is_compiling
 
 from crossrank.fused import plans
 from crossrank.fused.calls import Norm
-from crossrank.numerics.operators import operator
 from crossrank.runtime.group import Group, open_groups
+from crossrank.toolchain.operators import operator
 
 
 def all_reduce_rms_norm(

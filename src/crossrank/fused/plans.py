@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from crossrank.checks import FLOATS
 from crossrank.collectives import plans, tensors
 from crossrank.fused import local, separate
 from crossrank.fused.calls import Gathering, Norm, Reduction
-from crossrank.kernels._checks import FLOATS
 from crossrank.runtime.group import Group
 
 _PREPARERS = {Reduction: "prepare_reduction", Gathering: "prepare_gathering", Norm: "prepare_norm"}

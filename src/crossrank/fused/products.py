@@ -7,8 +7,8 @@ from torch.compiler import is_compiling
 from crossrank.collectives import tensors
 from crossrank.fused import plans
 from crossrank.fused.calls import Gathering, Reduction, share_of_rows
-from crossrank.numerics.operators import operator
 from crossrank.runtime.group import Group, open_groups
+from crossrank.toolchain.operators import operator
 
 
 def matmul_all_reduce(

@@ -18,9 +18,9 @@ from crossrank.collectives import plans
 from crossrank.collectives.calls import AllReduce, Exchange, Piece, Plan
 from crossrank.fused.calls import Gathering, Norm, NormPlan, ProductPlan, Reduction, share_of_rows
 from crossrank.fused.local import multiply
-from crossrank.numerics import tape
 from crossrank.numerics.formats import rule_for
 from crossrank.runtime.group import Group
+from crossrank.toolchain.cpu import tape
 
 _CHUNK_BYTES = 4 << 20  # about a millisecond of a fast network, so that a call's fixed cost stays small
 _LEAST_CHUNK_ROWS = 256  # with fewer, reading b again for each chunk costs more than the overlap gains

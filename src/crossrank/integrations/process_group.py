@@ -19,8 +19,9 @@ from crossrank import collectives
 from crossrank.integrations import forms
 from crossrank.integrations.messages import Messages
 from crossrank.integrations.work import Sequencer, Work
-from crossrank.runtime import lifeline, rendezvous
+from crossrank.runtime.connect import rendezvous
 from crossrank.runtime.group import LONGEST_TIMEOUT, Group
+from crossrank.runtime.health import lifeline
 
 _AllreduceOptions: Any = dist.AllreduceOptions
 # By hash, which a ReduceOp shares with its kind: asking for the kind and comparing it would take a microsecond.

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import crossrank.numerics.threads  # noqa: F401  (its fork hook must be set before any fork)
-from crossrank.numerics import target
-from crossrank.numerics.operators import operator
+import crossrank.toolchain.cpu.threads  # noqa: F401  (its fork hook must be set before any fork)
+from crossrank.toolchain import target
+from crossrank.toolchain.operators import operator
 
 
 def kernel(reference: Callable[..., None], *writes: str, any_strides: tuple[str, ...] = ()) -> Callable[..., None]:

@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-from crossrank.numerics.cards import limits_of
-from crossrank.numerics.cuda import INTERPRETED, device_function
+from crossrank.toolchain.cuda.cards import limits_of
+from crossrank.toolchain.cuda.jit import INTERPRETED, device_function
 
 
 def early_start(tensor: Tensor) -> dict[str, bool]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from crossrank.models import granite_moe, qwen3_5_moe, qwen3_moe
-from crossrank.models.config import Config
-from crossrank.models.decoder import Decoder
+from crossrank.models.families import granite_moe, qwen3_5_moe, qwen3_moe
+from crossrank.models.layers.decoder import Decoder
+from crossrank.models.loading.config import Config
+from crossrank.models.loading.weights import Weights
 from crossrank.models.shard import Shard
-from crossrank.models.weights import Weights
 
 _FAMILIES: dict[str, Callable[[Config, Weights, Shard], Decoder]] = {
     "granitemoe": granite_moe.build,

@@ -7,7 +7,7 @@ from torch import Tensor
 from crossrank import kernels
 from crossrank.collectives import all_gather, all_reduce
 from crossrank.fused import all_reduce_rms_norm
-from crossrank.models.layers import Norm
+from crossrank.models.layers.plain import Norm
 from crossrank.runtime.group import Group
 
 PARALLEL_MODES = "tensor", "data"

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba.core.registry import cpu_target
 
 from crossrank.numerics.formats import BFLOAT16, E4M3B15, E4M3FN, E4M3FNUZ, E5M2, FLOAT16, FLOAT32, FLOAT64, Format
-from crossrank.numerics.vectors import F16, F32, F64, I8, I16, I32, Vector
+from crossrank.toolchain.cpu.vectors import F16, F32, F64, I8, I16, I32, Vector
 
 
 def load(builder: Any, address: Any, format: Format, lanes: int, *, scaled: bool = True) -> Vector:

@@ -10,8 +10,8 @@ from numba.extending import intrinsic
 
 from crossrank.numerics import codecs
 from crossrank.numerics.formats import FLOAT16, MAX_SOURCES, Rule
-from crossrank.numerics.jit import jit
-from crossrank.numerics.vectors import F32, F64, I8, I64, Vector
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.vectors import F32, F64, I8, I64, Vector
 
 _SIGNATURE = types.void(*[types.int64] * 5)
 

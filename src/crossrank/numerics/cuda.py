@@ -8,14 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from crossrank.numerics import target
-
-INTERPRETED = tl.constexpr(target.INTERPRETED)
-
-
-def device_function(function):
-    """`triton.jit` for a function that only kernels call. The interpreter is slow to enter a jitted one."""
-    return function if target.INTERPRETED else triton.jit(function)
+from crossrank.toolchain.cuda.jit import INTERPRETED, device_function
 
 
 @device_function

@@ -4,7 +4,7 @@ import torch
 
 from crossrank.numerics.fold import fold
 from crossrank.numerics.formats import FLOAT32, FORMATS, FP8_FORMATS, Format, Rule, format_of, fp8_format
-from crossrank.numerics.operators import operator
+from crossrank.toolchain.operators import operator
 
 _WIDE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -14,11 +14,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from crossrank.numerics import codecs, tape
+from crossrank.numerics import codecs
 from crossrank.numerics.formats import BFLOAT16, E4M3FN, FLOAT16, FLOAT32, INT32, INT64, Format
-from crossrank.numerics.loops import over_vectors
-from crossrank.numerics.simd import HAS_AVX512, LANES, as_vector, lanes_type
-from crossrank.numerics.vectors import I8, I32, I64, Vector
+from crossrank.toolchain.cpu import tape
+from crossrank.toolchain.cpu.loops import over_vectors
+from crossrank.toolchain.cpu.simd import HAS_AVX512, LANES, as_vector, lanes_type
+from crossrank.toolchain.cpu.vectors import I8, I32, I64, Vector
 
 _KINDS = (FLOAT32, BFLOAT16, FLOAT16)
 _KIND_OF = {format.dtype: kind for kind, format in enumerate(_KINDS)}

@@ -14,13 +14,14 @@ from typing import Any
 import torch
 
 from crossrank.errors import Error
-from crossrank.runtime import devices, logs, mesh
-from crossrank.runtime.control import Control
-from crossrank.runtime.heap import NoRoomError, Region
+from crossrank.runtime import devices, logs
+from crossrank.runtime.connect import mesh
+from crossrank.runtime.connect.control import Control
+from crossrank.runtime.connect.topology import Card, Topology, host_identity
+from crossrank.runtime.health.status import MAX_RANKS
 from crossrank.runtime.island import Island
-from crossrank.runtime.network import Network
-from crossrank.runtime.status import MAX_RANKS
-from crossrank.runtime.topology import Card, Topology, host_identity
+from crossrank.runtime.memory.heap import NoRoomError, Region
+from crossrank.runtime.network.link import Network
 
 LONGEST_TIMEOUT = 1e6
 

@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 
-from crossrank.numerics import target
-from crossrank.runtime import cores, failures, host_memory, logs, status
-from crossrank.runtime.control import Control
-from crossrank.runtime.health import Health
-from crossrank.runtime.heap import Heap, Memory, NoRoomError, check_addresses
-from crossrank.runtime.mesh import SET_UP
-from crossrank.runtime.topology import Topology
+from crossrank.runtime import logs
+from crossrank.runtime.connect.control import Control
+from crossrank.runtime.connect.mesh import SET_UP
+from crossrank.runtime.connect.topology import Topology
+from crossrank.runtime.health import failures, status
+from crossrank.runtime.health.monitor import Health
+from crossrank.runtime.memory import host_memory
+from crossrank.runtime.memory.heap import Heap, Memory, NoRoomError, check_addresses
+from crossrank.runtime.resources import cores
+from crossrank.toolchain import target
 
 if TYPE_CHECKING:
     from crossrank.runtime.cpu.link import CpuLink
@@ -31,7 +34,7 @@ class Island:
     link: "CpuLink | CudaLink"
 
     def __init__(self, control: Control, topology: Topology, device: torch.device, undo: contextlib.ExitStack) -> None:
-        from crossrank.runtime.watchdog import Watchdog
+        from crossrank.runtime.health.watchdog import Watchdog
 
         self.members = topology.island_of(control.rank)
         self.rank, self.size, self.device = self.members.index(control.rank), len(self.members), device

@@ -6,8 +6,8 @@ from crossrank.bench import Options, timing
 from crossrank.bench.collectives import mpi, symmetric, variants
 from crossrank.bench.peers import under_mpirun
 from crossrank.bench.report import Table
+from crossrank.launch.pool import RankPool
 from crossrank.runtime.group import Group
-from crossrank.runtime.pool import RankPool
 
 
 def run(options: Options) -> Iterator[Table]:

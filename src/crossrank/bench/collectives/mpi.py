@@ -13,8 +13,8 @@ from crossrank.bench.collectives import checked
 from crossrank.bench.peers import process_group
 from crossrank.bench.report import Row, Table, byte_size
 from crossrank.errors import require_extra
-from crossrank.runtime import cores
 from crossrank.runtime.group import Group
+from crossrank.runtime.resources import cores
 
 _SIZES = (64, 4 << 10, 64 << 10, 1 << 20, 64 << 20)
 _UNCACHED = 64 << 20

@@ -12,7 +12,7 @@ from crossrank.bench import Options, timing
 from crossrank.bench.collectives import checked
 from crossrank.bench.peers import process_group
 from crossrank.bench.report import Row, Table, byte_size
-from crossrank.runtime import mps
+from crossrank.launch import mps
 from crossrank.runtime.group import Group
 
 _SIZES = (4 << 10, 64 << 10, 1 << 20, 64 << 20)

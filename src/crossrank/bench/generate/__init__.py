@@ -12,7 +12,7 @@ from crossrank.bench.generate.scaling import scaling
 from crossrank.bench.generate.speed import beside_peers, beside_the_floor
 from crossrank.bench.report import Table
 from crossrank.engine.setup import Setup
-from crossrank.models.checkpoint import Checkpoint
+from crossrank.models.loading.checkpoint import Checkpoint
 
 _GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 

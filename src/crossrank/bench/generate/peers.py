@@ -14,8 +14,8 @@ from torch import Tensor
 
 from crossrank.engine.setup import Setup
 from crossrank.errors import require_extra
-from crossrank.models.config import Config
-from crossrank.runtime import limits
+from crossrank.models.loading.config import Config
+from crossrank.runtime.resources import limits
 
 
 class Peer(Protocol):

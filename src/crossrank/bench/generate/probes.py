@@ -17,7 +17,7 @@ from crossrank.engine.sampling import Sampling
 from crossrank.engine.scheduler import Request
 from crossrank.engine.worker import Worker
 from crossrank.models.batch import Batch
-from crossrank.models.mlp import Mlp, SplitExperts
+from crossrank.models.layers.mlp import Mlp, SplitExperts
 from crossrank.runtime.group import Group
 
 

@@ -4,11 +4,11 @@ import torch
 
 from crossrank.engine.setup import Setup
 from crossrank.models import build_model
-from crossrank.models.attention import Attention, head_size
-from crossrank.models.mlp import SplitExperts
+from crossrank.models.layers.attention import Attention, head_size
+from crossrank.models.layers.mlp import SplitExperts
+from crossrank.models.loading.tensors import RandomTensors
+from crossrank.models.loading.weights import Weights
 from crossrank.models.shard import Shard
-from crossrank.models.tensors import RandomTensors
-from crossrank.models.weights import Weights
 
 
 class Work:

@@ -9,10 +9,10 @@ import torch
 from crossrank.collectives import choice
 from crossrank.collectives.calls import AllReduce, Exchange, Message, Piece, Plan, Transfer, balance
 from crossrank.collectives.cpu import exchange, fullmesh, packets, rsag, transfer
-from crossrank.numerics import tape
 from crossrank.numerics.cpu import fold_address
 from crossrank.runtime.cpu.link import CpuLink
 from crossrank.runtime.island import Island
+from crossrank.toolchain.cpu import tape
 
 _ALL_REDUCES = {
     "allpair": exchange.allpair,

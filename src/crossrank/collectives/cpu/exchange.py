@@ -21,7 +21,6 @@ from crossrank.collectives.cpu.plan import (
     fold,
     shared_offset,
 )
-from crossrank.numerics.jit import jit
 from crossrank.runtime.cpu.machine import copy, load, stack_words, store
 from crossrank.runtime.cpu.signals import (
     DISAGREED,
@@ -37,6 +36,7 @@ from crossrank.runtime.cpu.signals import (
     trouble,
     window,
 )
+from crossrank.toolchain.cpu.jit import jit
 
 CHUNK_BYTES = 128 << 10  # a chunk, its staged copy and the peers' stay in a core's L2
 SHARED_FROM = 32 << 10  # reading in place costs two more steps

@@ -4,9 +4,9 @@ One step carries a chunk's slices in the first half of the stage, and the last c
 """
 
 from crossrank.collectives.cpu.plan import NBYTES, SIGNATURE, fold
-from crossrank.numerics.jit import jit
 from crossrank.runtime.cpu.machine import copy, load, stack_words, store
 from crossrank.runtime.cpu.signals import RANK, SIZE, STAGE_BYTES, begin, meet, post, stage
+from crossrank.toolchain.cpu.jit import jit
 
 _SLICE_BYTES = 64 << 10
 _RESULTS = STAGE_BYTES // 2

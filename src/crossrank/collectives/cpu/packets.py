@@ -1,7 +1,6 @@
 """All-reduce by packets, in one shot or two. They are padded and unpacked in the rank's workspace."""
 
 from crossrank.collectives.cpu.plan import NBYTES, SIGNATURE, fold
-from crossrank.numerics.jit import jit
 from crossrank.runtime.cpu.machine import copy, load, stack_words, store
 from crossrank.runtime.cpu.signals import (
     PACKET_BYTES,
@@ -17,6 +16,7 @@ from crossrank.runtime.cpu.signals import (
     wake,
     workspace,
 )
+from crossrank.toolchain.cpu.jit import jit
 
 
 @jit

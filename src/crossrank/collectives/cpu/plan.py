@@ -1,8 +1,8 @@
 """The words that describe a prepared call to a CPU kernel, and what all the kernels do with them."""
 
-from crossrank.numerics.jit import jit
 from crossrank.runtime.cpu.machine import call_address, load
 from crossrank.runtime.cpu.signals import RANK, SIZE, STRIDE, window
+from crossrank.toolchain.cpu.jit import jit
 
 # As byte offsets. NBYTES is the message, or the longest piece. FOLD is the address of the reduction, or 0.
 # DIRECT says whether peers may read tensors in the heap, instead of staged copies.

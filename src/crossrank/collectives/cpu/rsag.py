@@ -5,9 +5,9 @@ It needs every rank's tensors in the heap. Otherwise the slices are staged, as `
 
 from crossrank.collectives.cpu.fullmesh import fullmesh
 from crossrank.collectives.cpu.plan import DIRECT, NBYTES, SIGNATURE, fold, shared_offset
-from crossrank.numerics.jit import jit
 from crossrank.runtime.cpu.machine import copy, load, stack_words, store
 from crossrank.runtime.cpu.signals import RANK, SIZE, barrier, begin, extras, meet, post, window
+from crossrank.toolchain.cpu.jit import jit
 
 _BLOCK_BYTES = 16 << 10  # a result is copied to the peers from L1
 

@@ -6,7 +6,6 @@ Each direction of each pair has its own words, so each may be used from a thread
 """
 
 from crossrank.collectives.cpu.plan import shared_offset
-from crossrank.numerics.jit import jit
 from crossrank.runtime.cpu.machine import copy, load, store
 from crossrank.runtime.cpu.signals import (
     DISAGREED,
@@ -20,6 +19,7 @@ from crossrank.runtime.cpu.signals import (
     wait_slowly,
     window,
 )
+from crossrank.toolchain.cpu.jit import jit
 
 # The plan holds these for the send, then for the receive. A PEER of -1 means that there is none.
 PEER, SIGNATURE, NBYTES, DIRECT, RECEIVE = range(0, 40, 8)

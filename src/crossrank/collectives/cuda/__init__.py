@@ -19,11 +19,11 @@ from crossrank.collectives.cuda.rsag_zero_copy import rsag_zero_copy
 from crossrank.collectives.cuda.transfer import transfer
 from crossrank.kernels.cuda import early_start
 from crossrank.numerics.formats import E4M3FNUZ, Rule
+from crossrank.runtime.connect.interconnect import Interconnect
 from crossrank.runtime.cuda import layout
-from crossrank.runtime.cuda.launch import Launch
 from crossrank.runtime.cuda.link import CudaLink
-from crossrank.runtime.interconnect import Interconnect
 from crossrank.runtime.island import Island
+from crossrank.toolchain.cuda.launch import Launch
 
 _PACKET_KERNELS = {"allpair_packet": allpair_packet, "nvls_packet": nvls_packet, "packet": packet}
 

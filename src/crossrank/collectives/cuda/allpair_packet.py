@@ -6,10 +6,10 @@ It has the least latency, and wins until the packets, twice the data to each pee
 import triton
 import triton.language as tl
 
-from crossrank.numerics.cuda import device_function
 from crossrank.runtime.cuda import signals
 from crossrank.runtime.cuda.machine import admit_next, await_previous
 from crossrank.runtime.cuda.words import fold_words, load_words, store_words
+from crossrank.toolchain.cuda.jit import device_function
 
 
 @triton.jit

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from crossrank.collectives.cuda.tiles import blank_out, load_tile, num_turns, room, store_tile, unit_start
-from crossrank.numerics.cuda import device_function
 from crossrank.runtime.cuda import layout, signals
 from crossrank.runtime.cuda.machine import lanes
 from crossrank.runtime.cuda.words import fold_words
+from crossrank.toolchain.cuda.jit import device_function
 
 
 @triton.jit

@@ -16,10 +16,10 @@ from crossrank.collectives.cuda.tiles import (
     store_tile,
     unit_start,
 )
-from crossrank.numerics.cuda import device_function
 from crossrank.runtime.cuda import layout, signals
 from crossrank.runtime.cuda.machine import admit_next, await_previous
 from crossrank.runtime.cuda.words import fold_words
+from crossrank.toolchain.cuda.jit import device_function
 
 
 @triton.jit

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import triton
 
-from crossrank.numerics import target
 from crossrank.runtime.cuda import layout
+from crossrank.toolchain import target
 
 
 class Grid(NamedTuple):

@@ -2,8 +2,8 @@
 
 import triton.language as tl
 
-from crossrank.numerics.cuda import device_function
 from crossrank.runtime.cuda.words import load_words, store_words
+from crossrank.toolchain.cuda.jit import device_function
 
 
 @device_function

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from crossrank.collectives.cuda.tiles import load_tile, num_turns, room, store_tile, unit_start
-from crossrank.numerics.cuda import device_function
 from crossrank.runtime.cuda import layout, signals
 from crossrank.runtime.cuda.machine import lanes, load_acquire, words_at
+from crossrank.toolchain.cuda.jit import device_function
 
 _FILLED, _DRAINED, _SIGNATURES = tl.constexpr(0), tl.constexpr(8), tl.constexpr(16)
 

@@ -6,9 +6,9 @@ from torch import Tensor
 from crossrank.collectives.calls import AllReduce, Exchange, Plan, Transfer, balance
 from crossrank.collectives.network import messages, moves, reductions
 from crossrank.errors import MismatchError
-from crossrank.numerics import tape
 from crossrank.runtime.group import Group
-from crossrank.runtime.network import as_bytes
+from crossrank.runtime.network.link import as_bytes
+from crossrank.toolchain.cpu import tape
 
 _MOVES = {"all_gather": moves.all_gather, "broadcast": moves.broadcast}
 

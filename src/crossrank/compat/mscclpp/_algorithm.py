@@ -92,7 +92,7 @@ def is_nvls_supported() -> bool:
         return False
     from cuda.bindings import driver
 
-    from crossrank.runtime.cuda.context import call
+    from crossrank.toolchain.cuda.context import call
 
     attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED
     return bool(call(driver.cuDeviceGetAttribute, attribute, torch.cuda.current_device()))

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from crossrank import collectives
+from crossrank.runtime.connect.mpi import join_communicator
 from crossrank.runtime.group import Group
-from crossrank.runtime.mpi import join_communicator
 
 _dropped: list[Group] = []
 

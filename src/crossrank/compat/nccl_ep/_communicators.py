@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from crossrank.compat.nccl_ep._types import ncclUniqueId
-from crossrank.runtime import addresses, rendezvous
+from crossrank.runtime.connect import addresses, rendezvous
 from crossrank.runtime.group import Group, check_settings
 
 _TIMEOUT = 600.0

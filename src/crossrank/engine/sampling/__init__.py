@@ -15,7 +15,7 @@ from types import ModuleType
 
 from torch import Tensor
 
-from crossrank.numerics.target import uses_triton
+from crossrank.toolchain.target import uses_triton
 
 DRAW_BITS = 31
 MASS_OF_BEST = 2.0**30

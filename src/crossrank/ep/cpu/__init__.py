@@ -9,11 +9,11 @@ from crossrank.ep.exchange import LANE_TAKEN, IslandExchange, Totals
 from crossrank.ep.jobs import Combine, Dispatch
 from crossrank.ep.settings import Settings
 from crossrank.errors import RoutingError
-from crossrank.numerics import tape, threads
 from crossrank.numerics.pointers import tagged
-from crossrank.numerics.tape import address
 from crossrank.runtime.cpu import signals
 from crossrank.runtime.group import Group
+from crossrank.toolchain.cpu import tape, threads
+from crossrank.toolchain.cpu.tape import address
 
 
 class CpuExchange(IslandExchange):

@@ -4,12 +4,12 @@ from typing import Any
 
 from crossrank.ep.cpu import context as c
 from crossrank.ep.routing import EXTENT, NUM_ENTRIES, SERIAL, SLOT_FILLED, TERM_PRESENT
-from crossrank.numerics import simd
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import copy, float32s, floats, int32s, int64s, load, load_all, store, store_all
-from crossrank.numerics.simd import LANES
 from crossrank.runtime.cpu import signals
 from crossrank.runtime.cpu.machine import stack_words
+from crossrank.toolchain.cpu import simd
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.simd import LANES
 
 
 @jit

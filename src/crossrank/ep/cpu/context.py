@@ -6,9 +6,9 @@ from typing import Any
 from crossrank.ep.buffers import Lane
 from crossrank.ep.routing import EXTENT, SERIAL
 from crossrank.ep.settings import Settings
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import int32s, int64s
 from crossrank.runtime.cpu import signals
+from crossrank.toolchain.cpu.jit import jit
 
 TURNS, VIEW, VIEW_SCALES, HALVES, HALF_BYTES, COUNTS, HEADS, EXPERTS = range(8)
 POSITIONS, SLOT_VALUES, SCALES, PLACES, ROWS, MAX_TOKENS, WIDTH = range(8, len(Lane._fields))

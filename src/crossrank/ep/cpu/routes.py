@@ -2,9 +2,9 @@
 
 from crossrank.ep.cpu import context as c
 from crossrank.ep.routing import EXTENT, NUM_ENTRIES, NUM_TOKENS, SERIAL, SLOT_FILLED, TERM_PRESENT
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import copy, float32s, int32s, int64s
 from crossrank.runtime.cpu import signals
+from crossrank.toolchain.cpu.jit import jit
 
 
 @jit

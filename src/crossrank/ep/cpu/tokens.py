@@ -7,12 +7,12 @@ import numpy as np
 from crossrank.ep.cpu import context as c
 from crossrank.ep.routing import NUM_ENTRIES, TERM_PRESENT
 from crossrank.kernels.grouped.reference import SCALE_GROUP
-from crossrank.numerics import simd
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import e4m3s, float32s, floats, int32s, int64s, load, store
-from crossrank.numerics.simd import LANES
 from crossrank.runtime.cpu import signals
 from crossrank.runtime.cpu.machine import copy
+from crossrank.toolchain.cpu import simd
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.simd import LANES
 
 
 @jit

@@ -10,8 +10,8 @@ from crossrank.ep.cuda.launches import Launches
 from crossrank.ep.exchange import LANE_TAKEN, IslandExchange, Totals
 from crossrank.ep.jobs import Combine, Dispatch
 from crossrank.ep.settings import Settings
+from crossrank.runtime.connect.interconnect import Interconnect
 from crossrank.runtime.group import Group
-from crossrank.runtime.interconnect import Interconnect
 
 _NOTHING = (0, 0)
 

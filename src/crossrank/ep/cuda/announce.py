@@ -10,9 +10,9 @@ from crossrank.ep.cuda.context import float32s, int32s
 from crossrank.ep.cuda.tokens import quantize
 from crossrank.ep.routing import Parts
 from crossrank.kernels.grouped import reference as grouped
-from crossrank.numerics.cuda import device_function
 from crossrank.runtime.cuda import signals
 from crossrank.runtime.cuda.machine import elements
+from crossrank.toolchain.cuda.jit import device_function
 
 
 @triton.jit

@@ -11,9 +11,10 @@ from crossrank.ep.buffers import Lane
 from crossrank.ep.cuda import context as c
 from crossrank.ep.cuda.context import float32s, int32s
 from crossrank.ep.routing import Parts
-from crossrank.numerics.cuda import device_function, narrow, widen
+from crossrank.numerics.cuda import narrow, widen
 from crossrank.runtime.cuda import signals
 from crossrank.runtime.cuda.machine import elements, words_at
+from crossrank.toolchain.cuda.jit import device_function
 
 _VALUE_TILE = tl.constexpr(512)
 

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from crossrank.ep import routing as words
-from crossrank.numerics.cuda import device_function
 from crossrank.runtime.cuda import signals
 from crossrank.runtime.cuda.machine import admit_next, await_previous, fence, lanes
+from crossrank.toolchain.cuda.jit import device_function
 
 # A lane's turns. A kernel never writes one that it reads, since its programs run at any time.
 NEXT, OF_DISPATCH, OF_COMBINE, OWNER = map(tl.constexpr, range(4))

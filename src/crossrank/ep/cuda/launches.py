@@ -10,7 +10,7 @@ import triton.language as tl
 from crossrank.ep.cuda import announce, combine, context, routes, tiles, tokens
 from crossrank.ep.settings import Settings
 from crossrank.kernels.cuda import early_start
-from crossrank.runtime.cuda.launch import Launch
+from crossrank.toolchain.cuda.launch import Launch
 
 _IDS = {None: None, torch.int32: tl.int32, torch.int64: tl.int64}
 _MOST_KEPT = 512

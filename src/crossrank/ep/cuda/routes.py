@@ -8,8 +8,8 @@ from crossrank.ep.buffers import Lane
 from crossrank.ep.cuda import context as c
 from crossrank.ep.cuda.context import float32s, int32s
 from crossrank.ep.routing import Parts
-from crossrank.numerics.cuda import device_function
 from crossrank.runtime.cuda.machine import words_at
+from crossrank.toolchain.cuda.jit import device_function
 
 
 @triton.jit

@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from crossrank.numerics import target
-from crossrank.runtime.cuda.launch import TRITON_TYPES
+from crossrank.toolchain import target
+from crossrank.toolchain.cuda.launch import TRITON_TYPES
 
 _INTEGERS = {1: tl.int8, 2: tl.int16, 4: tl.int32}
 

@@ -12,9 +12,10 @@ from crossrank.ep.cuda import context as c
 from crossrank.ep.cuda.context import float32s, int32s
 from crossrank.ep.routing import Parts
 from crossrank.kernels.grouped import reference as grouped
-from crossrank.numerics.cuda import device_function, encode, widen
+from crossrank.numerics.cuda import encode, widen
 from crossrank.runtime.cuda import signals
 from crossrank.runtime.cuda.machine import elements, fence, words_at
+from crossrank.toolchain.cuda.jit import device_function
 
 
 @triton.jit

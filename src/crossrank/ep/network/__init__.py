@@ -23,9 +23,9 @@ from crossrank.ep.routing import EXTENT, NUM_ENTRIES, NUM_TOKENS, SERIAL, Routin
 from crossrank.ep.settings import Settings
 from crossrank.errors import MismatchError, RoutingError
 from crossrank.kernels.grouped.reference import SCALE_GROUP
-from crossrank.numerics import tape
 from crossrank.numerics.fp8 import encode_fp8
 from crossrank.runtime.group import Group
+from crossrank.toolchain.cpu import tape
 
 _KEPT_ROUTES = 4  # an older batch's are worked out again
 

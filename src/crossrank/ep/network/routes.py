@@ -13,7 +13,7 @@ from crossrank.collectives import all_to_all
 from crossrank.ep.placement import placement_table
 from crossrank.ep.settings import Settings
 from crossrank.runtime.group import Group
-from crossrank.runtime.status import MAX_RANKS
+from crossrank.runtime.health.status import MAX_RANKS
 
 Numbers = NDArray[np.int64]
 

@@ -17,12 +17,12 @@ from torch import Tensor
 from crossrank.fused.calls import Gathering, Norm, NormPlan, ProductPlan, Reduction, share_of_rows
 from crossrank.fused.cpu import panels, stages
 from crossrank.kernels.cpu.rows import Rows
-from crossrank.numerics import tape, threads
 from crossrank.numerics.cpu import fold_address
 from crossrank.numerics.formats import rule_for
 from crossrank.numerics.pointers import tag, tagged
 from crossrank.runtime.cpu import signals
 from crossrank.runtime.cpu.link import CpuLink
+from crossrank.toolchain.cpu import tape, threads
 
 _CHUNK_ROWS = 512
 _LEAST_GATHERED_ROWS = 256  # each peer's rows are a product of their own, which reads b again

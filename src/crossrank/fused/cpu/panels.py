@@ -9,8 +9,6 @@ from torch import Tensor
 from crossrank.kernels.cpu import products, tiles
 from crossrank.kernels.cpu.rows import Rows, round_up, share
 from crossrank.kernels.cpu.tiles import TILE_ROWS
-from crossrank.numerics import simd, tape, threads
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import (
     clear,
     float32s,
@@ -24,8 +22,10 @@ from crossrank.numerics.pointers import (
     tagged,
     widen,
 )
-from crossrank.numerics.simd import HAS_BF16_DOT, LANES, lanes_type
-from crossrank.numerics.vectors import F32, I32
+from crossrank.toolchain.cpu import simd, tape, threads
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.simd import HAS_BF16_DOT, LANES, lanes_type
+from crossrank.toolchain.cpu.vectors import F32, I32
 
 _FEW_ROWS = 2
 _BAND_ROWS = 512  # b is packed again for each band of a

@@ -2,11 +2,11 @@
 
 from crossrank.kernels.cpu.rows import share
 from crossrank.kernels.norm.cpu import inverse_rms
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import floats, load, store
-from crossrank.numerics.simd import LANES
 from crossrank.runtime.cpu import machine
 from crossrank.runtime.cpu.signals import RANK, SIZE, STAGE_BYTES, begin, meet, post, stage
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.simd import LANES
 
 
 @jit

@@ -17,9 +17,9 @@ from crossrank.fused.cuda.packets import norm_in_packets, product_in_packets
 from crossrank.fused.cuda.ring import product_in_ring
 from crossrank.fused.cuda.stripes import norm_in_stripes, product_in_stripes
 from crossrank.kernels.cuda import early_start
-from crossrank.runtime.cuda.launch import TRITON_TYPES, Launch
+from crossrank.runtime.connect.interconnect import Interconnect
 from crossrank.runtime.cuda.link import CudaLink
-from crossrank.runtime.interconnect import Interconnect
+from crossrank.toolchain.cuda.launch import TRITON_TYPES, Launch
 
 
 def prepare_reduction(link: CudaLink, signature: int, call: Reduction) -> ProductPlan | None:

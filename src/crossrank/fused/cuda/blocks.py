@@ -5,8 +5,9 @@ A matrix arrives as `(address, stride)`. `F` is the kernel's `Form`.
 
 import triton.language as tl
 
-from crossrank.numerics.cuda import device_function, dot, narrow
+from crossrank.numerics.cuda import dot, narrow
 from crossrank.runtime.cuda.machine import elements
+from crossrank.toolchain.cuda.jit import device_function
 
 _BAND = tl.constexpr(8)  # tiles that run at once cover this many rows of tiles, so that L2 holds their operands
 

@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 
 from crossrank.fused.cuda.blocks import multiply, spoil_unless, store_tile
-from crossrank.numerics.cuda import device_function, narrow, widen
+from crossrank.numerics.cuda import narrow, widen
 from crossrank.runtime.cuda import signals
 from crossrank.runtime.cuda.machine import admit_next, await_previous, pointer
+from crossrank.toolchain.cuda.jit import device_function
 
 
 @triton.jit

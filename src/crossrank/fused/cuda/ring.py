@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 
 from crossrank.fused.cuda.blocks import multiply, spoil_unless, store_tile, tile_place, whole
-from crossrank.numerics.cuda import device_function, narrow
+from crossrank.numerics.cuda import narrow
 from crossrank.runtime.cuda import signals
 from crossrank.runtime.cuda.machine import await_previous, elements, pointer
+from crossrank.toolchain.cuda.jit import device_function
 
 _GRAIN = tl.constexpr(1024)  # elements; no field of F can serve, since a ring's F may differ between ranks
 

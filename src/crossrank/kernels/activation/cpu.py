@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from crossrank.kernels.cpu.rows import share
-from crossrank.numerics import simd, threads
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import floats, load, store, tagged
-from crossrank.numerics.simd import LANES
+from crossrank.toolchain.cpu import simd, threads
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.simd import LANES
 
 _SILU, _GELU, _GELU_TANH = range(3)
 _ACTIVATIONS = {"silu": _SILU, "gelu": _GELU, "gelu_tanh": _GELU_TANH}

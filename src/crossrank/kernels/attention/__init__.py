@@ -8,7 +8,7 @@ ValueError on the CPU, and gives NaN on CUDA in the tokens that need it.
 import torch
 from torch import Tensor
 
-from crossrank.kernels._checks import INTEGERS, as_int32, check, output
+from crossrank.checks import INTEGERS, as_int32, check, output
 from crossrank.kernels._dispatch import kernel
 from crossrank.kernels.attention import reference
 from crossrank.kernels.cache import check_caches

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from crossrank.kernels._checks import FLOATS, INTEGERS, check, check_count, check_writable, output
+from crossrank.checks import FLOATS, INTEGERS, check, check_count, check_writable, output
 from crossrank.kernels._dispatch import kernel
 from crossrank.kernels.cache import reference
 

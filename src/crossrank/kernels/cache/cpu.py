@@ -6,9 +6,9 @@ from torch import Tensor
 
 from crossrank.kernels.cpu.paged import cache_numbers, cached_head
 from crossrank.kernels.cpu.rows import Rows, check_indices, share
-from crossrank.numerics import tape, threads
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import copy, floats, int64s, tagged
+from crossrank.toolchain.cpu import tape, threads
+from crossrank.toolchain.cpu.jit import jit
 
 
 def cache_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:

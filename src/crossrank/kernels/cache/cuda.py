@@ -2,7 +2,7 @@ import triton
 import triton.language as tl
 
 from crossrank.kernels.cuda import await_inputs, launch_options
-from crossrank.numerics.cuda import device_function
+from crossrank.toolchain.cuda.jit import device_function
 
 _WRITE_TILE = 2048  # elements of k, and of v
 

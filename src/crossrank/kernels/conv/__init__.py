@@ -8,7 +8,7 @@ the CPU, and gives NaN on CUDA.
 
 from torch import Tensor
 
-from crossrank.kernels._checks import as_int32, check, check_writable, output
+from crossrank.checks import as_int32, check, check_writable, output
 from crossrank.kernels._dispatch import kernel
 from crossrank.kernels.conv import reference
 from crossrank.kernels.sequences import checked_slots, count_sequences

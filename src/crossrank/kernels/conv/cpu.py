@@ -8,10 +8,10 @@ from torch import Tensor
 
 from crossrank.kernels.cpu.rows import share
 from crossrank.kernels.sequences.cpu import checked_batch, find_sequence
-from crossrank.numerics import simd, tape, threads
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import clear, float32s, floats, load, load_all, lowering, store, store_all, tagged
-from crossrank.numerics.simd import LANES
+from crossrank.toolchain.cpu import simd, tape, threads
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.simd import LANES
 
 _BLOCK = 512
 _PART_BYTES = 7 * _BLOCK * 4

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows, silu
 from crossrank.kernels.sequences.cuda import find_slot, find_tile, max_tiles, peek_slot
-from crossrank.numerics.cuda import device_function, narrow, widen
+from crossrank.numerics.cuda import narrow, widen
+from crossrank.toolchain.cuda.jit import device_function
 
 # Tokens, channels and warps, measured on an H200.
 _STEP_TILE = 1, 256, 4

@@ -10,10 +10,10 @@ from numba import types
 from numba.extending import intrinsic
 
 from crossrank.numerics.formats import BFLOAT16
-from crossrank.numerics.loops import steps
 from crossrank.numerics.pointers import Place, lowering, widening
-from crossrank.numerics.simd import HAS_AVX512, LANES, shuffle
-from crossrank.numerics.vectors import F32, I32, Vector
+from crossrank.toolchain.cpu.loops import steps
+from crossrank.toolchain.cpu.simd import HAS_AVX512, LANES, shuffle
+from crossrank.toolchain.cpu.vectors import F32, I32, Vector
 
 _HALF = LANES // 2
 

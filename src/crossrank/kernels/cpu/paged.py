@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import floats, tagged
+from crossrank.toolchain.cpu.jit import jit
 
 Cache = tuple[int, int, int, int]
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from crossrank.kernels.cpu import mixed, tiles
 from crossrank.kernels.cpu.rows import Rows, round_up, share
 from crossrank.kernels.cpu.tiles import DOT_TOKENS, STEP_TOKENS, TILE_ROWS
-from crossrank.numerics import simd, tape, threads
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import copy, float32s, floats, int32s, load, load_all, store, tagged
-from crossrank.numerics.simd import HAS_AVX512, HAS_BF16_DOT, LANES
+from crossrank.toolchain.cpu import simd, tape, threads
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.simd import HAS_AVX512, HAS_BF16_DOT, LANES
 
 _BLOCK = 2 * LANES
 _FEW_TOKENS = 8 if HAS_AVX512 else 12  # up to which dot products beat a tile of 16 tokens

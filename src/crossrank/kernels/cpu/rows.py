@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from crossrank.numerics import tape
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import int64s, tagged
+from crossrank.toolchain.cpu import tape
+from crossrank.toolchain.cpu.jit import jit
 
 
 class Rows(NamedTuple):

@@ -16,10 +16,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from crossrank.kernels.cpu import mixed
-from crossrank.numerics.loops import Carried, over_vectors, steps
 from crossrank.numerics.pointers import Place, lowering
-from crossrank.numerics.simd import FLOATS, HAS_AVX512, HAS_BF16_DOT, LANES, registers, shuffle, sum_of_lanes
-from crossrank.numerics.vectors import F32, I32, I64, Vector
+from crossrank.toolchain.cpu.loops import Carried, over_vectors, steps
+from crossrank.toolchain.cpu.simd import FLOATS, HAS_AVX512, HAS_BF16_DOT, LANES, registers, shuffle, sum_of_lanes
+from crossrank.toolchain.cpu.vectors import F32, I32, I64, Vector
 
 # As many sums as hide the latency of two multiply-add units and still leave registers for the operands.
 TILE_ROWS, _TILE_VECTORS = (8, 2) if HAS_AVX512 else (4, 1)

@@ -9,7 +9,7 @@ in place. `slots` and `fresh` are as in `causal_conv`.
 import torch
 from torch import Tensor
 
-from crossrank.kernels._checks import FLOATS, as_int32, check, check_count, check_writable, output
+from crossrank.checks import FLOATS, as_int32, check, check_count, check_writable, output
 from crossrank.kernels._dispatch import kernel
 from crossrank.kernels.delta import reference
 from crossrank.kernels.sequences import checked_slots, count_sequences

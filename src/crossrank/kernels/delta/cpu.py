@@ -11,10 +11,10 @@ from torch import Tensor
 from crossrank.kernels.cpu.rows import Rows, round_up, share
 from crossrank.kernels.delta.reference import split_packed
 from crossrank.kernels.sequences.cpu import checked_batch, find_sequence
-from crossrank.numerics import simd, tape, threads
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import clear, float32s, floats, load, store, tagged
-from crossrank.numerics.simd import LANES
+from crossrank.toolchain.cpu import simd, tape, threads
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.simd import LANES
 
 
 def delta_gates(b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor, log: bool, out: Tensor) -> None:

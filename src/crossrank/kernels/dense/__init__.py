@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from crossrank.kernels._checks import check, check_apart, output, row_views
+from crossrank.checks import check, check_apart, output, row_views
 from crossrank.kernels._dispatch import kernel
 from crossrank.kernels.dense import reference
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from crossrank.kernels._checks import INTEGERS, as_int32, check, check_count, output
+from crossrank.checks import INTEGERS, as_int32, check, check_count, output
 from crossrank.kernels._dispatch import kernel
 from crossrank.kernels.experts import reference
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from crossrank.kernels.cpu.products import Groups, multiply
 from crossrank.kernels.cpu.rows import Rows, round_up
 from crossrank.kernels.permute.cpu import combine, gather, sort_slots
-from crossrank.numerics import tape
 from crossrank.numerics.pointers import tag
+from crossrank.toolchain.cpu import tape
 
 _MAX_UNROUNDED_ELEMENTS = 1 << 17  # the slots' rows stay in float32 while they fit in the cache
 

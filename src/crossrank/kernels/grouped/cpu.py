@@ -6,10 +6,10 @@ from torch import Tensor
 from crossrank.kernels.cpu.products import Groups, group_rows, multiply
 from crossrank.kernels.cpu.rows import Rows, share
 from crossrank.kernels.grouped.reference import SCALE_GROUP
-from crossrank.numerics import tape, threads
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import e4m3s, floats, load, store, tag
-from crossrank.numerics.simd import LANES
+from crossrank.toolchain.cpu import tape, threads
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.simd import LANES
 
 
 def grouped_matmul(

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from crossrank.kernels._checks import check, check_writable, output, row_views
+from crossrank.checks import check, check_writable, output, row_views
 from crossrank.kernels._dispatch import kernel
 from crossrank.kernels.norm import reference
 

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from crossrank.kernels.cpu.rows import Rows, share
-from crossrank.numerics import simd, threads
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import floats, load, store, tagged
-from crossrank.numerics.simd import LANES
+from crossrank.toolchain.cpu import simd, threads
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.simd import LANES
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, out: Tensor) -> None:

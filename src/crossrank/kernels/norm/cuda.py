@@ -5,7 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows, silu
-from crossrank.numerics.cuda import device_function, narrow, widen
+from crossrank.numerics.cuda import narrow, widen
+from crossrank.toolchain.cuda.jit import device_function
 
 _LEAST_TILE = 2048
 _LONGEST_ROW = 16384

@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from crossrank.kernels.cpu.rows import Rows, share
-from crossrank.numerics import simd, tape, threads
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import clear, copy, float32s, floats, int32s, load, store, tagged
-from crossrank.numerics.simd import LANES
+from crossrank.toolchain.cpu import simd, tape, threads
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.simd import LANES
 
 
 def expert_index(ids: Tensor, slot_to_row: Tensor, row_to_slot: Tensor, sizes: Tensor) -> None:

@@ -6,7 +6,7 @@ ValueError on the CPU, and gives NaN in the rotated dimensions on CUDA.
 
 from torch import Tensor
 
-from crossrank.kernels._checks import FLOATS, INTEGERS, check, check_writable
+from crossrank.checks import FLOATS, INTEGERS, check, check_writable
 from crossrank.kernels._dispatch import kernel
 from crossrank.kernels.cache import check_write
 from crossrank.kernels.rotary import reference

@@ -8,10 +8,10 @@ from crossrank.kernels.cache.cpu import check_slots, write
 from crossrank.kernels.cpu.paged import cache_numbers, cached_head
 from crossrank.kernels.cpu.rows import Rows, check_indices, share
 from crossrank.kernels.norm.cpu import inverse_rms
-from crossrank.numerics import simd, tape, threads
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import floats, int64s, load, store, tagged
-from crossrank.numerics.simd import LANES
+from crossrank.toolchain.cpu import simd, tape, threads
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.simd import LANES
 
 
 def rotary_embedding(positions: Tensor, q: Tensor, k: Tensor, cos_sin: Tensor, neox: bool) -> None:

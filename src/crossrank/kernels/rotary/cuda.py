@@ -5,7 +5,8 @@ import triton.language as tl
 
 from crossrank.kernels.cache.cuda import slot_rows
 from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows
-from crossrank.numerics.cuda import device_function, narrow, widen
+from crossrank.numerics.cuda import narrow, widen
+from crossrank.toolchain.cuda.jit import device_function
 
 
 def rotary_embedding(positions, q, k, cos_sin, neox):

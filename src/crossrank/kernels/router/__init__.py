@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from crossrank.kernels._checks import check, check_choice, check_count, output
+from crossrank.checks import check, check_choice, check_count, output
 from crossrank.kernels._dispatch import kernel
 from crossrank.kernels.router import reference
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from crossrank.kernels.cpu.products import Groups, multiply
 from crossrank.kernels.cpu.rows import Rows, round_up, share
-from crossrank.numerics import simd, tape, threads
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import float32s, floats, int32s, load, load_all, store, store_all, tag, tagged, widen
-from crossrank.numerics.simd import LANES
+from crossrank.toolchain.cpu import simd, tape, threads
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.simd import LANES
 
 
 def router_topk(

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from crossrank.kernels.cuda import await_inputs, launch_options, sigmoid
 from crossrank.kernels.dense.cuda import linear
-from crossrank.numerics import target
-from crossrank.numerics.cuda import device_function, widen
+from crossrank.numerics.cuda import widen
+from crossrank.toolchain import target
+from crossrank.toolchain.cuda.jit import device_function
 
 # The interpreter's time goes by the number of programs.
 _ROWS = 32 if target.INTERPRETED else 1

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from crossrank.kernels._checks import INTEGERS, as_int32, check
+from crossrank.checks import INTEGERS, as_int32, check
 
 
 def checked_slots(slots: Tensor | None, state: Tensor, num_sequences: int, fresh: Tensor | None) -> Tensor:

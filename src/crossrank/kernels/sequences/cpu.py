@@ -6,10 +6,10 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from crossrank.numerics import tape
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import int32s
-from crossrank.numerics.vectors import I8
+from crossrank.toolchain.cpu import tape
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.vectors import I8
 
 Batch = tuple[int, int, int]
 

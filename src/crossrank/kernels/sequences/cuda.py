@@ -6,7 +6,7 @@ host can size the grid without reading `starts`.
 
 import triton.language as tl
 
-from crossrank.numerics.cuda import device_function
+from crossrank.toolchain.cuda.jit import device_function
 
 
 def max_tiles(num_rows: int, num_sequences: int, block: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from crossrank.numerics.formats import MAX_SOURCES, Rule
-from crossrank.numerics.target import uses_triton
+from crossrank.toolchain.target import uses_triton
 
 
 def fold(tensors: Sequence[torch.Tensor], out: torch.Tensor, rule: Rule, divisor: int | None = None) -> torch.Tensor:

@@ -3,12 +3,12 @@
 import ctypes
 import threading
 
-from crossrank.runtime import failures, status
-from crossrank.runtime.cores import Crowding
+from crossrank.runtime.connect.mesh import SET_UP
 from crossrank.runtime.cpu import signals
-from crossrank.runtime.health import Health
-from crossrank.runtime.heap import Heap
-from crossrank.runtime.mesh import SET_UP
+from crossrank.runtime.health import failures, status
+from crossrank.runtime.health.monitor import Health
+from crossrank.runtime.memory.heap import Heap
+from crossrank.runtime.resources.cores import Crowding
 
 _SPINS = 1000
 _ALWAYS_ABORTED = (ctypes.c_int64 * 1)(1)  # the status block of a closed group, whose scratch is gone

@@ -15,7 +15,6 @@ peer posted after it had finished reading n, so a half is never written while it
 A failed wait raises the group's error through all compiled callers, so kernels have no error paths.
 """
 
-from crossrank.numerics.jit import jit
 from crossrank.runtime.cpu.machine import (
     SYS_FUTEX,
     SYS_SCHED_YIELD,
@@ -34,7 +33,8 @@ from crossrank.runtime.cpu.machine import (
     store_release,
     syscall,
 )
-from crossrank.runtime.status import ABORT, DEPARTED, INTERRUPTED, RECORD_WORDS, RECORDS
+from crossrank.runtime.health.status import ABORT, DEPARTED, INTERRUPTED, RECORD_WORDS, RECORDS
+from crossrank.toolchain.cpu.jit import jit
 
 # The link's words, as byte offsets.
 BASE, STRIDE, RANK, SIZE, STATUS, SPINS, ON_TROUBLE, STEP, UNMET = range(0, 72, 8)

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 import triton
 
-from crossrank.runtime import devices, status
+from crossrank.runtime import devices
+from crossrank.runtime.connect.mesh import SET_UP
+from crossrank.runtime.connect.topology import Topology, most_sharers
 from crossrank.runtime.cuda import layout, signals
-from crossrank.runtime.cuda.launch import Launch
-from crossrank.runtime.health import Health
-from crossrank.runtime.heap import Heap
-from crossrank.runtime.mesh import SET_UP
-from crossrank.runtime.topology import Topology, most_sharers
+from crossrank.runtime.health import status
+from crossrank.runtime.health.monitor import Health
+from crossrank.runtime.memory.heap import Heap
+from crossrank.toolchain.cuda.launch import Launch
 
 _INTERPRETED_BLOCKS = 2
 _SPIN_SECONDS = 0.02

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from crossrank.numerics import target
-from crossrank.numerics.cuda import INTERPRETED, device_function
+from crossrank.toolchain import target
+from crossrank.toolchain.cuda.jit import INTERPRETED, device_function
 
 if target.INTERPRETED:
 

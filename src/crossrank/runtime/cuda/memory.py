@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from crossrank.runtime import limits
-from crossrank.runtime.cuda.context import call, drained
-from crossrank.runtime.host_memory import HostMemory
+from crossrank.runtime.memory.host_memory import HostMemory
+from crossrank.runtime.resources import limits
+from crossrank.toolchain.cuda.context import call, drained
 
 DESCRIPTOR_HANDLE = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from crossrank.runtime.cuda.context import call, drained
 from crossrank.runtime.cuda.memory import DESCRIPTOR_HANDLE, DeviceMemory
-from crossrank.runtime.heap import Heap
+from crossrank.runtime.memory.heap import Heap
+from crossrank.toolchain.cuda.context import call, drained
 
 _SET_UP = "the set-up of nvls_packet"
 

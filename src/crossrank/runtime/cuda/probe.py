@@ -16,12 +16,12 @@ import torch
 import triton
 import triton.language as tl
 
-from crossrank.numerics.cuda import device_function
+from crossrank.runtime.connect.mesh import SET_UP
 from crossrank.runtime.cuda import layout, signals
-from crossrank.runtime.cuda.launch import Launch
 from crossrank.runtime.cuda.link import CudaLink
 from crossrank.runtime.cuda.machine import clock_ns, lanes, load_acquire, pause, pointer, words_at
-from crossrank.runtime.mesh import SET_UP
+from crossrank.toolchain.cuda.jit import device_function
+from crossrank.toolchain.cuda.launch import Launch
 
 _PATIENCE_NS = tl.constexpr(250_000_000)
 _WORDS = tl.constexpr(layout.STAGE_BYTES // layout.MAX_RANKS // 8)

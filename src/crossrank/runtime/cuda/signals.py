@@ -18,9 +18,6 @@ from collections import namedtuple
 
 import triton.language as tl
 
-from crossrank.numerics import target
-from crossrank.numerics.cuda import device_function
-from crossrank.runtime import status
 from crossrank.runtime.cuda import layout
 from crossrank.runtime.cuda.machine import (
     clock_ns,
@@ -38,6 +35,9 @@ from crossrank.runtime.cuda.machine import (
     store_release,
     words_at,
 )
+from crossrank.runtime.health import status
+from crossrank.toolchain import target
+from crossrank.toolchain.cuda.jit import device_function
 
 # `number` is 0 in a kernel that isn't a call of the group's sequence. `alive` is false once a kernel has failed.
 Call = namedtuple("Call", "base stride rank size local signature number alive")

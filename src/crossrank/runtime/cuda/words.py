@@ -6,8 +6,9 @@ GRAIN is 16, 4 or 1: a number of bytes that divides the address and the length. 
 import triton
 import triton.language as tl
 
-from crossrank.numerics.cuda import device_function, fold_finish, fold_first, fold_next
+from crossrank.numerics.cuda import fold_finish, fold_first, fold_next
 from crossrank.runtime.cuda.machine import pointer
+from crossrank.toolchain.cuda.jit import device_function
 
 
 @device_function

@@ -15,10 +15,10 @@ from numba import types
 from numba.extending import intrinsic
 
 from crossrank.kernels.cpu import mixed
-from crossrank.numerics.loops import Carried, over_vectors, steps
 from crossrank.numerics.pointers import Place, lowering
-from crossrank.numerics.simd import FLOATS, LANES, fold_halves, registers, shuffle
-from crossrank.numerics.vectors import I64, Vector
+from crossrank.toolchain.cpu.loops import Carried, over_vectors, steps
+from crossrank.toolchain.cpu.simd import FLOATS, LANES, fold_halves, registers, shuffle
+from crossrank.toolchain.cpu.vectors import I64, Vector
 
 STEP = 2 * LANES  # a cache line of bfloat16
 KEYS_AT_ONCE = 4

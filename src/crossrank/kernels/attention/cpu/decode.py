@@ -10,10 +10,10 @@ from crossrank.kernels.attention.cpu.shared import LOG2_E, LOWEST, check_pages, 
 from crossrank.kernels.cpu import mixed
 from crossrank.kernels.cpu.paged import Cache, cache_numbers
 from crossrank.kernels.cpu.rows import Rows, round_up, share
-from crossrank.numerics import simd, tape, threads
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import clear, copy, float32s, floats, int32s, int64s, load_all, store_all
-from crossrank.numerics.simd import LANES
+from crossrank.toolchain.cpu import simd, tape, threads
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.simd import LANES
 
 _MAX_SPANS, _MIN_SPAN = 16, 256
 _TABLE_BYTES = 8 * 2 * LANES

@@ -15,10 +15,10 @@ from crossrank.kernels.cpu.paged import cache_numbers, cached_head
 from crossrank.kernels.cpu.rows import Rows, round_up
 from crossrank.kernels.cpu.tiles import TILE_ROWS
 from crossrank.kernels.sequences.cpu import check_starts
-from crossrank.numerics import simd, tape, threads
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import clear, float32s, floats, int32s, load_all, prefetch, store_all, widen
-from crossrank.numerics.simd import LANES
+from crossrank.toolchain.cpu import simd, tape, threads
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.simd import LANES
 
 _KEYS = 64
 _PANEL = 2 * LANES  # queries whose scores and sums stay in the first-level cache

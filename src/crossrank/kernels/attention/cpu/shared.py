@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from crossrank.kernels.cpu.rows import Rows
-from crossrank.numerics import simd, tape
-from crossrank.numerics.jit import jit
 from crossrank.numerics.pointers import float32s, floats, int32s, load, load_all, store
-from crossrank.numerics.simd import LANES
+from crossrank.toolchain.cpu import simd, tape
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.simd import LANES
 
 LOG2_E = math.log2(math.e)  # it joins the scale, so that a weight is 2 ** (score - peak)
 LOWEST = -3.0e38  # the first peak: with -inf, score - peak would be NaN

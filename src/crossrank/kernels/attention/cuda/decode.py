@@ -14,8 +14,8 @@ from crossrank.kernels.attention.cuda.softmax import (
     store_result,
 )
 from crossrank.kernels.cuda import await_inputs, launch_options
-from crossrank.numerics.cards import limits_of
-from crossrank.numerics.cuda import device_function
+from crossrank.toolchain.cuda.cards import limits_of
+from crossrank.toolchain.cuda.jit import device_function
 
 # In places of the context. More parts than the merge takes at once pay only when they are long.
 _SHORTEST_PART, _LONG_PART = tl.constexpr(64), tl.constexpr(256)

@@ -13,7 +13,7 @@ from crossrank.kernels.attention.cuda.softmax import (
     store_result,
 )
 from crossrank.kernels.sequences.cuda import find_tile, max_tiles
-from crossrank.numerics.cards import limits_of
+from crossrank.toolchain.cuda.cards import limits_of
 
 
 def paged_prefill(q, k_cache, v_cache, page_table, lengths, starts, scale, gate, out, lse):

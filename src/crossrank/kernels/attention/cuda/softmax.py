@@ -2,7 +2,8 @@
 
 import triton.language as tl
 
-from crossrank.numerics.cuda import device_function, dot, narrow, widen
+from crossrank.numerics.cuda import dot, narrow, widen
+from crossrank.toolchain.cuda.jit import device_function
 
 LOG2_E = 1.4426950408889634
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from crossrank.numerics.cards import Limits
+from crossrank.toolchain.cuda.cards import Limits
 
 
 class Tiles(NamedTuple):

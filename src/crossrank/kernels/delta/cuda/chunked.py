@@ -17,8 +17,9 @@ import triton.language as tl
 
 from crossrank.kernels.delta.cuda import tiles
 from crossrank.kernels.sequences.cuda import find_slot, find_tile, first_tile, max_tiles, token_range
-from crossrank.numerics.cards import limits_of
-from crossrank.numerics.cuda import device_function, dot, narrow, widen
+from crossrank.numerics.cuda import dot, narrow, widen
+from crossrank.toolchain.cuda.cards import limits_of
+from crossrank.toolchain.cuda.jit import device_function
 
 
 def delta_rule(q, k, v, beta, log_alpha, state, slots, starts, fresh, normalize, out):

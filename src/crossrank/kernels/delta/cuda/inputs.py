@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from crossrank.kernels.cuda import sigmoid
-from crossrank.numerics.cuda import device_function, widen
+from crossrank.numerics.cuda import widen
+from crossrank.toolchain.cuda.jit import device_function
 
 
 def delta_gates(b, a, a_log, dt_bias, log, out):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from crossrank.numerics.cards import Limits
+from crossrank.toolchain.cuda.cards import Limits
 
 PREFETCHING = 1024  # programs of a step that ask for their state early: those that start before the kernel ahead ends
 

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows
 from crossrank.kernels.dense.cuda import library, tiles
-from crossrank.numerics.cuda import device_function, dot, narrow, widen
+from crossrank.numerics.cuda import dot, narrow, widen
+from crossrank.toolchain.cuda.jit import device_function
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:

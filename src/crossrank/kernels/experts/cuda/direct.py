@@ -6,7 +6,8 @@ from torch import Tensor
 
 from crossrank.kernels.cuda import await_inputs, launch_options, silu
 from crossrank.kernels.dense.cuda import vector_products
-from crossrank.numerics.cuda import device_function, narrow, widen
+from crossrank.numerics.cuda import narrow, widen
+from crossrank.toolchain.cuda.jit import device_function
 
 
 def direct_experts(

@@ -10,8 +10,9 @@ from crossrank.kernels.cuda import await_inputs, launch_options, silu
 from crossrank.kernels.grouped import reference
 from crossrank.kernels.grouped.cuda import tiles
 from crossrank.kernels.grouped.cuda.schedule import Schedule, load_tile, plan
-from crossrank.numerics.cards import limits_of
-from crossrank.numerics.cuda import decode, device_function, dot, narrow, widen
+from crossrank.numerics.cuda import decode, dot, narrow, widen
+from crossrank.toolchain.cuda.cards import limits_of
+from crossrank.toolchain.cuda.jit import device_function
 
 _SCALE_GROUP = tl.constexpr(reference.SCALE_GROUP)
 

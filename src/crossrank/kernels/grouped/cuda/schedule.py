@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossrank.kernels.cuda import await_inputs, launch_options
-from crossrank.numerics.cuda import device_function
+from crossrank.toolchain.cuda.jit import device_function
 
 _BLOCK = tl.constexpr(512)
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from crossrank.numerics.cards import Limits
+from crossrank.toolchain.cuda.cards import Limits
 
 
 class Tile(NamedTuple):

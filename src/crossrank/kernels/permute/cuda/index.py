@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from crossrank.kernels.cuda import await_inputs, launch_options
-from crossrank.numerics import target
-from crossrank.numerics.cuda import device_function
+from crossrank.toolchain import target
+from crossrank.toolchain.cuda.jit import device_function
 
 _FEW_SLOTS = 4096
 _CHUNK = 128

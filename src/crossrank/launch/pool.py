@@ -1,0 +1,235 @@
+"""Starts local ranks and runs functions in them."""
+
+import contextlib
+import functools
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch
+
+from crossrank.errors import Error, PeerLostError
+from crossrank.launch import mps as mps_service
+from crossrank.launch import supervisor
+from crossrank.launch.supervisor import GRACE_SECONDS
+from crossrank.runtime import devices
+from crossrank.runtime.connect.mesh import SET_UP
+from crossrank.runtime.group import check_settings
+from crossrank.runtime.health import failures
+from crossrank.runtime.resources import cores
+from crossrank.toolchain import target
+
+Result = TypeVar("Result")
+EventHandler = Callable[[int, Any], None]
+
+_START = (
+    "import json, os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); job = json.loads(sys.argv.pop()); "
+    "sys.path[:] = job['path']; from crossrank.launch.pool_rank import main; main(job); os._exit(0)"
+)
+
+launcher: Connection | None = None  # in a rank of a pool
+_pools: "weakref.WeakSet[RankPool]" = weakref.WeakSet()
+
+
+def launch(
+    fn: Callable[..., Result],
+    world_size: int,
+    *args: Any,
+    device: devices.DeviceLike = None,
+    mps: bool = False,
+    timeout: float = 600.0,
+) -> list[Result]:
+    """Call `fn(group, *args)` in `world_size` new processes, and return their results in rank order.
+
+    If a rank raises or dies, the others are ended and the first cause is raised here, with the rank's traceback.
+    `mps=True` lets ranks that share a GPU run at once. `timeout` bounds each wait for a peer, in seconds.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, not {type(fn).__name__}")
+    with RankPool(world_size, device=device, mps=mps, timeout=timeout) as pool:
+        return pool.run(fn, *args)
+
+
+def emit(value: Any) -> None:
+    """In a rank of a pool: hand a value to the `on_event` of the run in progress."""
+    assert launcher is not None
+    launcher.send_bytes(cloudpickle.dumps(("event", value)))
+
+
+class RankPool:
+    """Ranks that stay up between runs. A failed run ends them."""
+
+    def __init__(
+        self,
+        world_size: int,
+        device: devices.DeviceLike = None,
+        mps: bool = False,
+        timeout: float = 600.0,
+        *,
+        fork: bool = False,
+    ) -> None:
+        """`fork` saves importing PyTorch again. It is for a process that hasn't yet computed on several threads."""
+        check_settings(world_size, timeout)
+        self.size, self.device, self._timeout = world_size, devices.resolve(device, fork=fork), timeout
+        if mps and self.device.type != "cuda":
+            raise ValueError("MPS is for CUDA devices, but the device is the CPU")
+        if mps:
+            mps_service.check_available()
+        pipes = [Pipe() for _ in range(world_size)]
+        self._channels = [ours for ours, _ in pipes]
+        self._lifeline, line = socket.socketpair()
+        self._exits = supervisor.ExitCodes(self._lifeline)
+        job = {"path": [os.fspath(entry) for entry in sys.path], "device": str(self.device), "timeout": timeout}
+        job |= {"mps": mps, "triton_on_cpu": target.triton_on_cpu, "lifeline": line.fileno()}
+        job["channels"] = channels = [theirs.fileno() for _, theirs in pipes]
+        if fork and not devices.driver_has_started():
+            wait_for_end = _fork(job, [self._lifeline, *self._channels])
+        else:
+            wait_for_end = subprocess.Popen(
+                [sys.executable, "-c", _START, json.dumps(job)],
+                stdin=subprocess.DEVNULL,
+                env={"OMP_NUM_THREADS": str(cores.threads_each(world_size)), **os.environ},
+                pass_fds=[line.fileno(), *channels],
+            ).wait
+        _close(line, *(theirs for _, theirs in pipes))
+        self._end = weakref.finalize(self, _end, wait_for_end, self._lifeline, self._channels)
+        _pools.add(self)
+        self._raise_first(self._collect(None, GRACE_SECONDS))
+
+    @property
+    def closed(self) -> bool:
+        return not self._end.alive
+
+    def run(self, fn: Callable[..., Result], *args: Any, on_event: EventHandler | None = None) -> list[Result]:
+        """`fn(group, *args)` on every rank, in rank order."""
+        results, errors = self.attempt(fn, *args, on_event=on_event)
+        self._raise_first((results, errors))
+        return [results[rank] for rank in range(self.size)]
+
+    def attempt(
+        self, fn: Callable[..., Any], *args: Any, on_event: EventHandler | None = None, grace: float = GRACE_SECONDS
+    ) -> tuple[dict[int, Any], dict[int, BaseException]]:
+        """The results and the failures, by rank. A rank still busy `grace` seconds after a failure is in neither."""
+        if self.closed:
+            raise ValueError("the ranks have been ended")
+        self._send_to_all(cloudpickle.dumps((fn, args)))
+        return self._collect(on_event, grace)
+
+    def close(self) -> None:
+        """Let the ranks close their groups, and wait until no process is left."""
+        if not self.closed:
+            try:
+                self._send_to_all(b"")
+                self._exits.await_all(self.size, GRACE_SECONDS)
+            finally:
+                self._end()
+
+    def __enter__(self) -> "RankPool":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _send_to_all(self, message: bytes) -> None:
+        for channel in self._channels:
+            with contextlib.suppress(OSError):  # `_collect` names a rank that has died
+                channel.send_bytes(message)
+
+    def _collect(self, on_event: EventHandler | None, grace: float) -> tuple[dict[int, Any], dict[int, BaseException]]:
+        results: dict[int, Any] = {}
+        errors: dict[int, BaseException] = {}
+        cards: dict[int, str] = {}
+        deadline = None
+        try:
+            while busy := {c: r for r, c in enumerate(self._channels) if r not in results and r not in errors}:
+                ready = wait([*busy, self._lifeline], None if deadline is None else deadline - time.monotonic())
+                if not ready or (deadline and time.monotonic() > deadline):
+                    if cards and not errors:
+                        raise failures.stalled(list(set(busy.values()) - set(cards)), min(cards), SET_UP, self._timeout)
+                    break
+                ended = self._lifeline in ready and not self._exits.read(0)
+                for channel, rank in busy.items():
+                    if channel in ready or ended or rank in self._exits.codes:
+                        kind, value = self._receive(rank)
+                        if kind == "card":
+                            cards[rank] = value
+                            deadline = deadline or time.monotonic() + max(self._timeout, 60)
+                        elif kind == "event" and on_event:
+                            on_event(rank, value)
+                        elif kind == "result":
+                            results[rank] = value
+                        elif kind == "error":
+                            deadline = deadline if errors else time.monotonic() + grace
+                            errors[rank] = value
+                if len(cards) == self.size:
+                    self._send_to_all(cloudpickle.dumps([cards.pop(rank) for rank in range(self.size)]))
+                    deadline = None
+                elif cards and errors:
+                    break
+        except BaseException:
+            self._end()
+            raise
+        if errors:
+            self._end()
+        return results, errors
+
+    def _receive(self, rank: int) -> tuple[str, Any]:
+        with contextlib.suppress(EOFError, OSError):
+            if self._channels[rank].poll():
+                message: tuple[str, Any] = cloudpickle.loads(self._channels[rank].recv_bytes())
+                return message
+        while rank not in self._exits.codes and self._exits.read(1):
+            pass
+        return "error", _Died(rank, supervisor.describe_end(rank, self._exits.codes.get(rank)))
+
+    @staticmethod
+    def _raise_first(outcome: tuple[dict[int, Any], dict[int, BaseException]]) -> None:
+        """A group's error is often the consequence of a death or of another exception."""
+        errors = list(outcome[1].values())
+        for error in sorted(errors, key=lambda error: isinstance(error, Error) and not isinstance(error, _Died)):
+            raise PeerLostError(error.rank, str(error)) if isinstance(error, _Died) else error
+
+
+class _Died(PeerLostError):
+    pass
+
+
+def _fork(job: dict[str, Any], ours: list[Any]) -> Callable[[], object]:
+    from crossrank.launch import pool_rank
+
+    def supervise() -> None:
+        _close(*ours)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(cores.threads_each(len(job["channels"])))
+        pool_rank.main(job)
+
+    return functools.partial(os.waitpid, supervisor.fork(supervise), 0)
+
+
+def _end(wait_for_end: Callable[[], object], line: socket.socket, channels: list[Connection]) -> None:
+    _close(line, *channels)
+    with contextlib.suppress(ChildProcessError):
+        wait_for_end()
+
+
+def _close(*ends: socket.socket | Connection) -> None:
+    for end in ends:
+        end.close()
+
+
+def _forget_in_child() -> None:
+    for pool in _pools:
+        if pool._end.detach():
+            _close(pool._lifeline, *pool._channels)
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,88 @@
+"""The ranks' side of a pool. The supervisor imports PyTorch and the kernels once, and the ranks are its forks."""
+
+import contextlib
+import functools
+import json
+import os
+import signal
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+import torch
+
+from crossrank.errors import Error
+from crossrank.launch import pool, supervisor
+from crossrank.runtime import devices
+from crossrank.runtime.connect import launchers
+from crossrank.runtime.group import Group, close_all
+from crossrank.runtime.health import lifeline, watchdog
+from crossrank.toolchain import target
+
+
+def main(job: dict[str, Any]) -> None:
+    launchers.forget()
+    target.triton_on_cpu = job["triton_on_cpu"]
+    uses_gpu, channels = job["device"] != "cpu", job["channels"]
+    watchdog.prepare()
+    if uses_gpu or target.triton_on_cpu:
+        import crossrank.runtime.cuda.link  # noqa: F401
+    be_rank = functools.partial(_be_rank, job)
+    supervisor.supervise(len(channels), be_rank, job["lifeline"], uses_gpu=uses_gpu, mps=job["mps"], theirs=channels)
+
+
+def _be_rank(job: dict[str, Any], rank: int) -> None:
+    for descriptor in job["channels"][:rank] + job["channels"][rank + 1 :]:
+        os.close(descriptor)
+    os.set_inheritable(job["channels"][rank], False)
+    lifeline.hold(job["lifeline"])
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    pool.launcher = Connection(job["channels"][rank])
+    _serve(pool.launcher, rank, len(job["channels"]), torch.device(job["device"]), job["timeout"])
+
+
+def _serve(launcher: Connection, rank: int, size: int, device: torch.device, timeout: float) -> None:
+    def rendezvous(value: Any) -> list[Any]:
+        launcher.send_bytes(cloudpickle.dumps(("card", json.dumps(value))))
+        return [json.loads(card) for card in cloudpickle.loads(launcher.recv_bytes())]
+
+    def report(result: Any) -> bytes:
+        """Returns the next request. A Ctrl-C at the launcher's prompt meanwhile is not meant for the ranks."""
+        message = cloudpickle.dumps(("result", result))
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        launcher.send_bytes(message)
+        request = launcher.recv_bytes()
+        signal.signal(signal.SIGINT, handler)
+        return request
+
+    group, result = None, None
+    try:
+        torch.seed()  # as in a process of its own, not a fork
+        group = Group._join(rank, size, devices.claim(device, rank), timeout, rendezvous)
+        while request := report(result):
+            function, arguments = cloudpickle.loads(request)
+            result = function(group, *arguments)
+            if not (group._health.closed or group._health.raised):
+                group.synchronize()
+            lifeline.flush_output()
+    except BaseException as error:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            launcher.send_bytes(_pack_exception(error, rank))
+        finally:
+            if group:
+                group._health.interrupt(f"its program, by {type(error).__name__}")
+    finally:
+        with contextlib.suppress(Error):  # nobody is left to tell
+            close_all()
+
+
+def _pack_exception(error: BaseException, rank: int) -> bytes:
+    text = "".join(traceback.format_exception(error)).rstrip()
+    try:
+        error = cloudpickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        error = RuntimeError(f"{type(error).__name__}: {error}")
+    error.add_note(f"Raised in rank {rank}. {text}")
+    return bytes(cloudpickle.dumps(("error", error)))

@@ -1,0 +1,1 @@
+"""Layers that each load their own shard."""

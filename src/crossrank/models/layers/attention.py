@@ -1,0 +1,98 @@
+"""Grouped-query attention over a paged cache, with the heads split across ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crossrank import kernels
+from crossrank.models.batch import Batch, Capacity
+from crossrank.models.layers.plain import Linear, Norm
+from crossrank.models.loading.config import Config
+from crossrank.models.loading.weights import Weights
+from crossrank.models.shard import Shard
+
+
+class Rotary:
+    """The table of cosines and sines that all of a model's layers share."""
+
+    def __init__(self, config: Config, size: int) -> None:
+        config.require("rope_type", "default")
+        config.require("type", "default")
+        if size % 2 or size == 0:
+            raise ValueError(f"config.json implies a rotary embedding of {size} dimensions, which can't be paired")
+        self._frequencies = 1.0 / config.number("rope_theta", 10000.0) ** (torch.arange(0, size, 2).float() / size)
+        self.table = torch.empty(0, size)
+
+    def extend(self, context: int, device: torch.device) -> None:
+        if len(self.table) != context:
+            angles = torch.arange(context, device=device)[:, None] * self._frequencies.to(device)
+            self.table = torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+class Attention:
+    slot_bytes = 0
+
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        shard: Shard,
+        name: str,
+        rotary: Rotary,
+        *,
+        scale: float | None = None,
+        norm_offset: float | None = None,
+        gated: bool = False,
+    ) -> None:
+        """With a `norm_offset`, q and k are normed head by head. If `gated`, each query head has its gate after it."""
+        hidden, num_heads, size = config.count("hidden_size"), config.count("num_attention_heads"), head_size(config)
+        num_kv_heads = config.count("num_key_value_heads", num_heads)
+        if num_heads % num_kv_heads:
+            raise ValueError(f"config.json has {num_heads} attention heads, not a multiple of {num_kv_heads} KV heads")
+        heads, kv_heads = shard.heads(num_heads, "attention"), shard.heads(num_kv_heads, "KV", shared=True)
+        parts = {
+            "q_proj": (num_heads, 2 * size if gated else size, heads),
+            "k_proj": (num_kv_heads, size, kv_heads),
+            "v_proj": (num_kv_heads, size, kv_heads),
+        }
+
+        def fused(kind: str, *inputs: int) -> Tensor:
+            whole = (weights.stored(f"{name}.{p}.{kind}", n * rows, *inputs) for p, (n, rows, _) in parts.items())
+            spans = (slice(own.start * rows, own.stop * rows) for _, rows, own in parts.values())
+            return weights.keep(*(tensor[span] for tensor, span in zip(whole, spans, strict=True)))
+
+        biased = config.flag("attention_bias")
+        self._qkv = Linear(fused("weight", hidden), fused("bias") if biased else None)
+        output = weights.stored(f"{name}.o_proj.weight", hidden, num_heads * size)
+        output_bias = weights.keep(weights.stored(f"{name}.o_proj.bias", hidden)) if biased and not shard.part else None
+        self.output = Linear(weights.keep(output[:, heads.start * size : heads.stop * size]), output_bias)
+        self._norms: dict[str, Any] = {}
+        if norm_offset is not None:
+            eps = config.number("rms_norm_eps", 1e-6)
+            q, k = (Norm.load(weights, f"{name}.{part}", size, eps, norm_offset) for part in ("q_norm", "k_norm"))
+            self._norms = {"q_weight": q.weight, "k_weight": k.weight, "eps": eps, "offset": norm_offset}
+        self._rotary, self._scale, self._gated = rotary, scale or size**-0.5, gated
+        self._size, self._num_kv_heads = size, kv_heads.stop - kv_heads.start
+        self.token_bytes = 2 * self._num_kv_heads * size * weights.dtype.itemsize
+
+    def allocate(self, capacity: Capacity) -> None:
+        shape = capacity.num_pages, capacity.page_size, self._num_kv_heads, self._size
+        self._keys, self._values = self._qkv.weight.new_empty(2, *shape)
+        self._rotary.extend(capacity.context, self._keys.device)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        heads, n = self._qkv(x).unflatten(1, (-1, self._size)), self._num_kv_heads
+        q, k, v, gate = heads[:, : -2 * n], heads[:, -2 * n : -n], heads[:, -n:], None
+        if self._gated:
+            q, gate = q[:, 0::2], q[:, 1::2]
+        cache = self._keys, self._values
+        kernels.rotary_and_cache(batch.positions, q, k, v, self._rotary.table, *cache, batch.cache_slots, **self._norms)
+        context = *cache, batch.page_table, batch.lengths
+        if batch.starts is None:
+            return kernels.paged_decode(q, *context, scale=self._scale, gate=gate).flatten(1)
+        return kernels.paged_prefill(q, *context, batch.starts, scale=self._scale, gate=gate).flatten(1)
+
+
+def head_size(config: Config) -> int:
+    return config.count("head_dim", config.count("hidden_size") // config.count("num_attention_heads"))

@@ -1,0 +1,69 @@
+"""The gated delta rule's layer, with the heads split across ranks. Each running sequence has one slot of its states."""
+
+import torch
+from torch import Tensor
+
+from crossrank import kernels
+from crossrank.models.batch import Batch, Capacity
+from crossrank.models.layers.plain import Linear, Norm
+from crossrank.models.loading.config import Config
+from crossrank.models.loading.weights import Weights
+from crossrank.models.shard import Shard
+
+_CONV_WIDTH = 4
+
+
+class GatedDelta:
+    token_bytes = 0
+
+    def __init__(self, config: Config, weights: Weights, shard: Shard, name: str) -> None:
+        config.require("linear_conv_kernel_dim", _CONV_WIDTH)
+        hidden = config.count("hidden_size")
+        num_key_heads, key_size = config.count("linear_num_key_heads"), config.count("linear_key_head_dim")
+        num_heads, size = config.count("linear_num_value_heads"), config.count("linear_value_head_dim")
+        if num_heads % num_key_heads:
+            raise ValueError(f"config.json has {num_heads} value heads, not a multiple of {num_key_heads} key heads")
+        heads, key_heads = shard.heads(num_heads, "value"), shard.heads(num_key_heads, "key", shared=True)
+        keys = slice(key_heads.start * key_size, key_heads.stop * key_size)
+        values = slice(heads.start * size, heads.stop * size)
+        widths = [num_key_heads * key_size, num_key_heads * key_size, num_heads * size]
+
+        def own_qkv(whole: Tensor) -> list[Tensor]:
+            return [part[own] for part, own in zip(whole.split(widths), (keys, keys, values), strict=True)]
+
+        qkv = own_qkv(weights.stored(f"{name}.in_proj_qkv.weight", sum(widths), hidden))
+        z = weights.stored(f"{name}.in_proj_z.weight", widths[2], hidden)[values]
+        b, a = (weights.stored(f"{name}.in_proj_{gate}.weight", num_heads, hidden)[heads] for gate in "ba")
+        self._widths = [sum(map(len, qkv)), len(z), len(b), len(a)]
+        # Spare rows make the product's width a multiple of 16, without which Triton's loads of it are scalar.
+        spare = z[:1].expand(-sum(self._widths) % 16, hidden)
+        self._input = Linear(weights.keep(*qkv, z, b, a, spare))
+        self._conv = weights.keep(*own_qkv(weights.stored(f"{name}.conv1d.weight", sum(widths), 1, _CONV_WIDTH)))
+        self._a_log, self._dt_bias = (
+            weights.keep(weights.stored(f"{name}.{part}", num_heads, typical=-1)[heads], dtype=torch.float32)
+            for part in ("A_log", "dt_bias")
+        )
+        self._norm = Norm.load(weights, f"{name}.norm", size, config.number("rms_norm_eps", 1e-6))
+        self.output = Linear(weights.keep(weights.stored(f"{name}.out_proj.weight", hidden, widths[2])[:, values]))
+        self._qkv_widths = [len(part) for part in qkv]
+        self._state_shape = len(b), key_size, size
+        self.slot_bytes = 4 * len(z) * key_size + len(self._conv) * (_CONV_WIDTH - 1) * weights.dtype.itemsize
+
+    def allocate(self, capacity: Capacity) -> None:
+        self._conv_state = self._conv.new_empty(capacity.num_slots, _CONV_WIDTH - 1, len(self._conv)).transpose(1, 2)
+        self._state = self._a_log.new_empty(capacity.num_slots, *self._state_shape)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        _, key_size, size = self._state_shape
+        qkv, z, b, a = self._input(x)[:, : sum(self._widths)].split(self._widths, dim=1)
+        slots, gates = batch.state_slots, (b, a, self._a_log, self._dt_bias)
+        if batch.starts is None:
+            qkv = kernels.causal_conv_step(qkv, self._conv, self._conv_state, slots=slots)
+            y = kernels.delta_rule_step(qkv, *gates, self._state, slots=slots)
+        else:
+            qkv = kernels.causal_conv(qkv, self._conv, self._conv_state, batch.starts, slots=slots, fresh=batch.fresh)
+            q, k, v = qkv.split(self._qkv_widths, dim=1)
+            q, k, v = q.unflatten(1, (-1, key_size)), k.unflatten(1, (-1, key_size)), v.unflatten(1, (-1, size))
+            beta, log_alpha = kernels.delta_gates(*gates, log=True)
+            y = kernels.delta_rule(q, k, v, beta, log_alpha, self._state, batch.starts, slots=slots, fresh=batch.fresh)
+        return kernels.gated_rms_norm(y, z.unflatten(1, (-1, size)), self._norm.weight, self._norm.eps).flatten(1)

@@ -1,0 +1,1 @@
+"""How ranks find each other, their control connections, and which transport each pair uses."""

@@ -1,0 +1,179 @@
+"""Small JSON messages and file descriptors between a group's ranks, over one socket for each pair."""
+
+import array
+import collections
+import contextlib
+import json
+import os
+import select
+import socket
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from crossrank.errors import Error
+from crossrank.runtime.connect import addresses
+from crossrank.runtime.health import failures
+
+POLL_SECONDS = 0.02
+_open: "weakref.WeakSet[Control]" = weakref.WeakSet()
+
+
+class Control:
+    """Messages to a peer keep their order within a channel. Every wait is bounded and ends with a named error."""
+
+    def __init__(self, rank: int, size: int, timeout: float) -> None:
+        self.rank, self.size, self.timeout = rank, size, timeout
+        self.sockets: dict[int, socket.socket] = {}
+        self.interface = addresses.LOOPBACK  # where peers on other hosts reach this rank
+        self.error: Error | None = None  # the first that a peer announced
+        self.check: Callable[[], None] = lambda: None
+        self._messages: dict[tuple[int, str], collections.deque[Any]] = {}
+        self._descriptors: dict[int, collections.deque[int]] = collections.defaultdict(collections.deque)
+        self._unread: dict[int, bytes] = collections.defaultdict(bytes)
+        self._ended: set[int] = set()
+        self._faults: dict[int, str] = {}  # why a connection broke, if not because its peer left
+        self._announced = False
+        self._num_reads, self._turn = 0, threading.Condition()
+        self._reading, self._writing = threading.Lock(), threading.Lock()
+        _open.add(self)
+
+    def send(self, peer: int, value: Any, *, channel: str = "", descriptor: int | None = None) -> None:
+        """A peer that has left is noticed by the next `receive`."""
+        line = json.dumps([channel, value]).encode() + b"\n"
+        if (connection := self.sockets.get(peer)) is None:
+            return
+        try:
+            with self._writing:
+                flags = socket.MSG_NOSIGNAL
+                sent = 0 if descriptor is None else socket.send_fds(connection, [line], [descriptor], flags)
+                if sent < len(line):
+                    connection.sendall(line[sent:], flags)
+        except OSError as error:
+            self._note(peer, error)
+
+    def receive(self, peers: Iterable[int], call: str, *, channel: str = "") -> dict[int, Any]:
+        """The next message from each of `peers`."""
+        queues = {peer: self.inbox(peer, channel) for peer in peers}
+        self.wait(lambda: [peer for peer, queue in queues.items() if not queue], call)
+        return {peer: queue.popleft() for peer, queue in queues.items()}
+
+    def gather(self, value: Any, call: str, peers: Iterable[int] | None = None, *, channel: str = "") -> list[Any]:
+        """Every rank's value, or those of `peers`, which include this rank, in rank order."""
+        ranks = sorted(range(self.size) if peers is None else peers)
+        others = [peer for peer in ranks if peer != self.rank]
+        for peer in others:
+            self.send(peer, value, channel=channel)
+        values = {self.rank: value, **self.receive(others, call, channel=channel)}
+        return [values[peer] for peer in ranks]
+
+    def inbox(self, peer: int, channel: str) -> "collections.deque[Any]":
+        """The messages that have been read and not yet taken."""
+        return self._messages.setdefault((peer, channel), collections.deque())
+
+    def wait(self, missing: Callable[[], list[int]], call: str, *, timed: bool = True) -> None:
+        """Read messages until `missing` names no more peers."""
+        patience = failures.Patience(self.rank, call, self.timeout)
+        while True:
+            reads = self._num_reads
+            if not (peers := missing()):
+                return
+            self.require(missing, call)
+            if timed:
+                patience.keep_waiting(peers)
+            self.read(POLL_SECONDS, reads)
+
+    def require(self, needed: Callable[[], list[int]], call: str) -> None:
+        """Raise if the group has failed or a peer that is still needed has left."""
+        ended = set(self._ended)  # first, because a peer may leave right after its last message
+        self.check()
+        if self.error and needed():
+            raise self.error
+        if ended and (gone := ended.intersection(needed())):
+            peer = min(gone)
+            raise (
+                failures.cut_off(peer, self.rank, call, self._faults[peer])
+                if peer in self._faults
+                else failures.lost(peer, self.rank, call)
+            )
+
+    def take_descriptor(self, peer: int) -> int:
+        """The descriptor that came with a message already received. The caller closes it."""
+        return self._descriptors[peer].popleft()
+
+    def announce(self, error: Error) -> None:
+        if not self._announced:
+            self._announced = True
+            for peer in list(self.sockets):
+                self.send(peer, failures.encode(error).decode(), channel="error")
+
+    def read(self, seconds: float, reads: int | None = None) -> None:
+        """Queue what has arrived, waiting at most `seconds` for it, unless there has been a read since `reads`.
+
+        One thread reads for all, and the others wait for it.
+        """
+        with self._turn:
+            if reads not in (None, self._num_reads):
+                return
+            if not self._reading.acquire(blocking=False):
+                self._turn.wait(seconds)
+                return
+        try:
+            peers = {link.fileno(): peer for peer, link in self.sockets.items() if peer not in self._ended}
+            poll = select.poll()
+            for descriptor in peers:
+                poll.register(descriptor, select.POLLIN)
+            for descriptor, _ in poll.poll(seconds * 1000):
+                self._read_from(peers[descriptor])
+        finally:
+            with self._turn:
+                self._num_reads += 1
+                self._reading.release()
+                self._turn.notify_all()
+
+    def close(self) -> None:
+        for connection in self.sockets.values():
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        locked = self._reading.acquire(timeout=1)  # a Ctrl-C may have left it held
+        self._forget()
+        if locked:
+            self._reading.release()
+
+    def _note(self, peer: int, error: OSError) -> None:
+        if not isinstance(error, ConnectionError):  # which is how a process's end may show
+            self._faults[peer] = error.strerror or str(error)
+
+    def _read_from(self, peer: int) -> None:
+        try:
+            data, extras, _, _ = self.sockets[peer].recvmsg(1 << 16, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC)
+        except OSError as error:
+            data, extras = b"", []
+            self._note(peer, error)
+        for _, _, packed in extras:
+            self._descriptors[peer].extend(array.array("i", packed))
+        *lines, self._unread[peer] = (self._unread[peer] + data).split(b"\n")
+        for channel, value in map(json.loads, lines):
+            if channel == "error":
+                self.error = self.error or failures.decode(value)
+            else:
+                self.inbox(peer, channel).append(value)
+        if not data:
+            self._ended.add(peer)
+
+    def _forget(self) -> None:
+        while self.sockets:
+            self.sockets.popitem()[1].close()
+        for descriptors in self._descriptors.values():
+            while descriptors:
+                os.close(descriptors.pop())
+
+
+def _forget_in_child() -> None:
+    """A forked child that kept the sockets open would hide its parent's death."""
+    for control in _open:
+        control._forget()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,1 @@
+"""Memory that several ranks map."""

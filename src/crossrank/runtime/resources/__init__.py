@@ -1,0 +1,1 @@
+"""What the host allows a rank: CPUs, memory and address space."""

@@ -1,0 +1,1 @@
+"""Numba: its cache, vector intrinsics, threads, and tapes that replay native calls."""

@@ -1,0 +1,136 @@
+"""Calls compiled kernels from compiled code, whatever their number of arguments.
+
+On x86-64 and AArch64, integers and floats take their registers independently and the caller clears the stack. So one
+call that passes the most that any kernel takes of each suits them all, and nothing is compiled for each kernel.
+"""
+
+import array
+import platform
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.dispatcher import Dispatcher
+from numba.extending import intrinsic
+
+from crossrank.numerics.pointers import int64s
+from crossrank.toolchain.cpu.jit import jit
+from crossrank.toolchain.cpu.vectors import F64, I8, I32, I64
+
+_MAX_INTEGERS, _MAX_FLOATS = 40, 8
+# A call's description: the function's address, then its integers, then its floats.
+_WORDS = 1 + _MAX_INTEGERS + _MAX_FLOATS
+_LAYOUT = struct.Struct(f"{1 + _MAX_INTEGERS}q{_MAX_FLOATS}d")
+_TYPES = {int: types.int64, bool: types.boolean, float: types.float64}
+_RETURNED, _RETURNED_NONE = 0, -2  # any other code from a compiled function means that it raised
+
+_addresses: dict[tuple[Any, ...], int] = {}
+
+
+def can_call(function: object, numbers: Sequence[Any]) -> bool:
+    """Whether `function` is compiled for these numbers, takes nothing else, and returns an integer or nothing."""
+    if not isinstance(function, Dispatcher) or platform.machine() not in ("x86_64", "aarch64"):
+        return False
+    if not all(type(number) is float or type(number) in _TYPES and abs(number) < 2**63 for number in numbers):
+        return False
+    num_floats = sum(type(number) is float for number in numbers)
+    compiled = function.overloads.get(tuple(_TYPES[type(number)] for number in numbers))
+    if compiled is None or num_floats > _MAX_FLOATS or len(numbers) - num_floats > _MAX_INTEGERS:
+        return False
+    return types.unliteral(compiled.signature.return_type) in (types.none, types.int64)
+
+
+def describe(function: Any, numbers: Sequence[float]) -> "array.array[int]":
+    key = function, *map(type, numbers)
+    if key not in _addresses:
+        signature = tuple(_TYPES[type(number)] for number in numbers)
+        function.compile(signature)
+        compiled = function.overloads[signature]
+        _addresses[key] = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+    integers = [number for number in numbers if type(number) is not float]
+    floats = [number for number in numbers if type(number) is float]
+    integers += [0] * (_MAX_INTEGERS - len(integers))
+    floats += [0.0] * (_MAX_FLOATS - len(floats))
+    return array.array("q", _LAYOUT.pack(_addresses[key], *integers, *floats))
+
+
+def _emit_call(builder: Any, description: Any, result: Any, exception: Any, first: Any = None) -> Any:
+    """Numba's convention: the places for the result and for an exception come first, and the call returns a code."""
+
+    def word(index: int, type: Any) -> Any:
+        return builder.load(builder.inttoptr(builder.add(description, I64(8 * index)), type.as_pointer()))
+
+    operands = [word(index, I64 if index <= _MAX_INTEGERS else F64) for index in range(1, _WORDS)]
+    operands = [result, exception, operands[0] if first is None else first, *operands[1:]]
+    signature = ir.FunctionType(I32, [operand.type for operand in operands])
+    return builder.call(builder.inttoptr(word(0, I64), signature.as_pointer()), operands)
+
+
+@intrinsic
+def _call(typing_context: Any, description: Any) -> Any:
+    """The call's result, with 0 for None. What it raises, the caller raises."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result = cgutils.alloca_once_value(builder, I64(0))
+        code = _emit_call(builder, arguments[0], result, builder.function.args[1])
+        raised = builder.and_(*(builder.icmp_signed("!=", code, I32(each)) for each in (_RETURNED, _RETURNED_NONE)))
+        with builder.if_then(raised, likely=False):
+            builder.ret(code)
+        return builder.load(result)
+
+    return types.int64(types.int64), lower
+
+
+@jit
+def run_until_status(descriptions: int, start: int, end: int, status_address: int) -> int:
+    """Make calls in order. Returns the index of the first with a status other than 0, or `end`."""
+    for index in range(start, end):
+        status = _call(descriptions + index * _WORDS * 8)
+        if status:
+            int64s(status_address)[0] = status
+            return index
+    return end
+
+
+def _define_member(module: Any) -> Any:
+    """What each thread of the team runs, given [description, parts claimed]: parts, until none is left."""
+    member = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), "team_member")
+    member.linkage = "internal"
+    entry, claim, work, done = (member.append_basic_block() for _ in range(4))
+    builder = ir.IRBuilder(entry)
+    description, unused = builder.load(member.args[0]), builder.alloca(I64)
+    num_parts = builder.load(builder.inttoptr(builder.add(description, I64(16)), I64.as_pointer()))
+    builder.branch(claim)
+    with builder.goto_block(claim):
+        part = builder.atomic_rmw("add", builder.gep(member.args[0], [I32(1)]), I64(1), "monotonic")
+        builder.cbranch(builder.icmp_signed("<", part, num_parts), work, done)
+    with builder.goto_block(work):
+        _emit_call(builder, description, unused, unused, part)
+        builder.branch(claim)
+    with builder.goto_block(done):
+        builder.ret_void()
+    return member
+
+
+@intrinsic
+def _start_team(typing_context: Any, start_team: Any, num_threads: Any, description: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start_team, num_threads, description = arguments
+        shared = cgutils.alloca_once_value(builder, cgutils.pack_array(builder, [description, I64(0)]))
+        pointers = [builder.bitcast(value, I8.as_pointer()) for value in (_define_member(builder.module), shared)]
+        type = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I8.as_pointer(), I32, I32])
+        builder.call(
+            builder.inttoptr(start_team, type.as_pointer()), [*pointers, builder.trunc(num_threads, I32), I32(0)]
+        )
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64, types.int64), lower
+
+
+@jit
+def run_parts(start_team: int, num_threads: int, description: int) -> None:
+    """`start_team` is the address of GOMP_parallel, and the described call starts with `part, num_parts`."""
+    _start_team(start_team, num_threads, description)

@@ -1,0 +1,1 @@
+"""Triton: a card's limits, device functions, and launches through the driver."""
