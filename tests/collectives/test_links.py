@@ -39,7 +39,7 @@ def to_and_from_each_root(group, lengths):
 
 def relay_if_one_rank_asks(world, lengths):
     with fresh_group(world, env=ALWAYS_RELAY if world.rank == 1 else {}) as group:
-        assert choice.thresholds(group._island.link).relay == 1
+        assert choice.thresholds(group.internals.island.link).relay == 1
         to_and_from_each_root(group, lengths)
 
 
@@ -86,7 +86,9 @@ def choose_and_call(world, path):
             for _ in range(3):
                 calls.make(kind)
         assert not any(calls.wrong().values())
-        return [choice.on_cuda(nbytes, group._island.link) for nbytes in (1 << 10, 100 << 10, 500 << 10, 2 << 20)]
+        return [
+            choice.on_cuda(nbytes, group.internals.island.link) for nbytes in (1 << 10, 100 << 10, 500 << 10, 2 << 20)
+        ]
 
 
 @only_triton
@@ -109,11 +111,11 @@ def test_tuning_finds_the_crossover_and_ignores_noise():
 
 
 def tune(group):
-    before = choice.thresholds(group._island.link)
+    before = choice.thresholds(group.internals.island.link)
     briefly = functools.partial(thresholds.measure, seconds=0.001, most_bytes=4096)
     with mock.patch.object(thresholds, "measure", briefly), mock.patch.object(mps, "is_running", lambda: True):
         output = "\n".join(doctor._thresholds(group))
-    assert choice.thresholds(group._island.link) == before
+    assert choice.thresholds(group.internals.island.link) == before
     return output
 
 

@@ -170,7 +170,7 @@ def test_closing_reports_a_message_that_will_never_be_received(ranks):
 
 def count_crossings(world):
     with laid_out(world, "two-hosts") as group:
-        network, sent, x = group._network, [], torch.ones(1 << 16)
+        network, sent, x = group.internals.network, [], torch.ones(1 << 16)
         exchange = network.exchange
 
         def counting(sends, *rest):

@@ -150,9 +150,9 @@ def wrap_counters(group, longest):
             assert_equal(result, reference.all_reduce(xs))
 
     def skip_to(count):
-        group._agree("before skipping")
-        group._island.link.skip_to(count)
-        group._agree("after skipping")
+        group.internals.agree("before skipping")
+        group.internals.island.link.skip_to(count)
+        group.internals.agree("after skipping")
 
     with fresh_group(group) as group:
         skip_to(1000)

@@ -27,7 +27,7 @@ class Program:
         self.library, self.device = nccl.NCCLLibrary(), group.device
         first = list(bytearray(self.library.ncclGetUniqueId().internal)) if group.rank == 0 else None
         unique_id = nccl.ncclUniqueId()
-        for index, byte in enumerate(group._control.gather(first, "the test")[0]):
+        for index, byte in enumerate(group.internals.control.gather(first, "the test")[0]):
             unique_id.internal[index] = byte
         self.comm = self.library.ncclCommInitRank(group.size, unique_id, group.rank)
         config = nccl.ncclEpGroupConfig_t(1, algorithm, 7, max_tokens, 48)

@@ -105,7 +105,7 @@ def test_a_refused_call_leaves_the_model_usable(model, llm, prompts, options, er
 
 
 def test_ranks_dont_import_transformers(llm):
-    assert llm._ranks._pool.run(lambda group: "transformers" in os.sys.modules) == [False, False]
+    assert llm.internals.ranks._pool.run(lambda group: "transformers" in os.sys.modules) == [False, False]
 
 
 def test_a_seed_repeats_a_sample_in_any_layout_and_ranks_agree(backend, ranks):

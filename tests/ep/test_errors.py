@@ -173,7 +173,7 @@ def test_a_rank_that_never_makes_the_call(ranks, leaves):
                 fails(group, PeerLostError if leaves else StallError, "rank 1.*dispatch", case.dispatch)
             elif leaves:
                 group.close()
-            shared._control.gather(None, "the test")
+            shared.internals.control.gather(None, "the test")
             if group.rank == 1 and not leaves:
                 fails(group, StallError, "rank 1", case.dispatch)
 
@@ -185,12 +185,12 @@ def test_kernels_behind_a_failure_write_nan_zero_and_minus_one(ranks):
     def on_rank(shared):
         with fresh_group(shared) as group:
             case = Case(ep := build(group, "ranked"))
-            case.ids[0, 0], link, check = 99, group._island.link, group.check
+            case.ids[0, 0], link, check = 99, group.internals.island.link, group.check
             # The host mustn't notice before everything is queued, as it wouldn't in a graph.
             link.health, group.check = type("Deaf", (), {"check": staticmethod(lambda: None)}), lambda: None
             batch = case.dispatch()
             result, values = ep.combine(torch.zeros_like(batch.tokens), batch, slot_values=batch.topk_weights)
-            link.health, group.check = group._health, check
+            link.health, group.check = group.internals.health, check
             fails(group, RoutingError, "99", group.check)
             assert all(t.isnan().all() for t in (batch.tokens, batch.topk_weights, result, values))
             assert not batch.counts.any() and batch.num_tokens == 0 and (batch.topk_ids == -1).all()
@@ -220,6 +220,8 @@ def test_the_stated_memory_is_what_is_allocated(ranks):
     def on_rank(group):
         ep = build(group, "padded", hidden=4096)
         assert ep.buffer_bytes == buffer_bytes(2, num_experts=7, hidden=4096, top_k=3, max_tokens=6)
-        assert 0 <= ep._traffic.exchange.region.nbytes - ep.buffer_bytes < group._island.heap.memory.granularity
+        assert (
+            0 <= ep._traffic.exchange.region.nbytes - ep.buffer_bytes < group.internals.island.heap.memory.granularity
+        )
 
     ranks(2, on_rank)

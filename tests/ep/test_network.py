@@ -76,7 +76,7 @@ def test_gradients(ranks, layout):
 def bytes_crossing(world):
     with laid_out(world, "two-hosts") as group:
         ep = build(group, "ranked", num_experts=4, top_k=4, hidden=1024, max_tokens=1)
-        network, sent = group._network, []
+        network, sent = group.internals.network, []
         exchange = network.exchange
         network.exchange = lambda sends, *rest: (sent.extend(t.nbytes for _, t in sends), exchange(sends, *rest))
         ep.dispatch(torch.ones(1, 1024, dtype=torch.bfloat16), torch.arange(4)[None])

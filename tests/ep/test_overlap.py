@@ -77,11 +77,11 @@ def test_a_send_does_not_wait_for_peers(ranks):
 
         def rank_0_first(send):
             if group.rank == 1:
-                group._control.receive([0], "the test")
+                group.internals.control.receive([0], "the test")
             result = send()
             if group.rank == 0:
                 group.synchronize()
-                group._control.send(1, None)
+                group.internals.control.send(1, None)
             return result
 
         batch = rank_0_first(lambda: case.dispatch(wait=False, zero_copy=True))
@@ -152,12 +152,12 @@ def test_a_late_receive_of_a_released_batch_leaves_the_next_combine_alone(ranks)
         y = kept.run_experts(batch := kept.dispatch())
         pending = dropped.dispatch(zero_copy=True, wait=False)
         if group.rank == 1:
-            group._control.receive([0], "the test")
+            group.internals.control.receive([0], "the test")
         pending.release()
         result = ep.combine(y, batch, wait=False)
         if group.rank == 0:
             group.synchronize()
-            group._control.send(1, None)
+            group.internals.control.send(1, None)
         kept.check_result(result.wait())
 
     ranks(2, on_rank)

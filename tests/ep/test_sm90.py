@@ -5,15 +5,16 @@ import re
 import pytest
 from support.compiler import H100, compile_for
 
+from crossrank.runtime.group import form
+
 
 def compile_each_kernel():
     import torch
 
     from crossrank.ep import ExpertParallel
-    from crossrank.runtime.group import Group
 
-    group = Group._join(0, 1, torch.device("cpu"), 60, lambda value: [value])
-    group._island.link.num_blocks = 33
+    group = form(0, 1, torch.device("cpu"), 60, lambda value: [value])
+    group.internals.island.link.num_blocks = 33
     shape = {"num_experts": 8, "hidden": 7168, "top_k": 8}
     x, ids, weights = torch.zeros(300, 7168, dtype=torch.bfloat16), torch.zeros(300, 8).long(), torch.zeros(300, 8)
 

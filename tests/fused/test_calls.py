@@ -185,7 +185,7 @@ def test_a_mismatch_across_hosts_names_the_fused_call(ranks):
 
 def leave_between_launches(world, call):
     with fresh_group(world) as group:
-        link = group._island.link
+        link = group.internals.island.link
         stop = mock.patch.object(link, "run", side_effect=[None, KeyboardInterrupt])
         with stop, pytest.raises((KeyboardInterrupt, cr.Error)):  # the error is the peer's, if that came first
             call(group)

@@ -17,7 +17,8 @@ from support.ranks import send_by_value
 
 import crossrank as cr
 from crossrank.launch import mps
-from crossrank.launch.pool import RankPool, emit
+from crossrank.launch.pool import RankPool
+from crossrank.launch.pool_rank import emit
 
 
 def fail_on_rank_1(group, folder):

@@ -13,7 +13,7 @@ def generate(group, folder, settings, prompts, options):
 def generate_with_logits(group, folder, settings, prompts, count):
     """Greedy tokens, the logits [count, vocabulary] behind each prompt's, and how many steps were replays."""
     with LLM(folder, group=group, **settings) as llm:
-        worker = llm._ranks._state["worker"]
+        worker = llm.internals.ranks._state["worker"]
         compute, rows = worker.runner.logits, [[] for _ in prompts]
 
         def keep_logits(step, sampling):

@@ -8,6 +8,7 @@ import cloudpickle
 import torch
 
 from crossrank.launch.pool import RankPool
+from crossrank.runtime.group import form
 from crossrank.toolchain import target
 
 TIMEOUT = 120.0  # a peer may be compiling
@@ -59,12 +60,12 @@ def run(backend, size, function, *args, env=None):
 def fresh_group(group, *, timeout=None, env=None):
     """In a rank: a new group of the same ranks, with its own timeout and settings, which may differ by rank."""
     with environment(env):
-        return type(group)._join(
+        return form(
             group.rank,
             group.size,
             group.device,
-            timeout or group._control.timeout,
-            lambda value: group._control.gather(value, "fresh_group()"),
+            timeout or group.internals.control.timeout,
+            lambda value: group.internals.control.gather(value, "fresh_group()"),
         )
 
 

@@ -3,6 +3,7 @@
 import torch
 
 from crossrank.ep import ExpertParallel, reference
+from crossrank.toolchain import target
 
 LOW, HIGH = "low_latency", "high_throughput"
 LAYOUTS = {
@@ -19,7 +20,7 @@ def build(group, layout, **settings):
 
 
 def is_interpreted(group):
-    return group._island.uses_triton and group.device.type == "cpu"
+    return target.triton_on_cpu and group.device.type == "cpu"
 
 
 def same_bits(actual, expected):

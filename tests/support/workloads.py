@@ -22,7 +22,7 @@ from crossrank.models.loading.tensors import RandomTensors
 from crossrank.models.loading.weights import Weights
 from crossrank.runtime.connect.interconnect import Interconnect
 from crossrank.runtime.cuda import probe
-from crossrank.runtime.group import Group
+from crossrank.runtime.group import form
 from crossrank.toolchain.cuda import cards
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -39,8 +39,8 @@ def on_ranks(size, function):
             barrier.wait()
             return list(values)
 
-        group = Group._join(rank, size, torch.device("cpu"), 600, rendezvous)
-        link = group._island.link
+        group = form(rank, size, torch.device("cpu"), 600, rendezvous)
+        link = group.internals.island.link
         link.multiprocessors, link.num_blocks = cards.pretended.multiprocessors, 64
         return group
 
@@ -129,7 +129,7 @@ def rows_and_pages():
 
 def collectives():
     def call_each(group):
-        link = group._island.link
+        link = group.internals.island.link
         link.multicast_address, link.interconnect = lambda signature: 0, Interconnect.NVLINK
         probe.find_faults(link, list(range(group.size)))
         x, shared = torch.empty(1 << 20, dtype=BF16), group.empty(1 << 20, BF16)

@@ -70,7 +70,7 @@ def _decode(size: int, options: Options) -> Row:
             pool.run(_load, folder, backend)
         rounds = [[pool.run(_generate)[0] for pool in (ours, gloo)] for _ in range(2 if options.quick else 10)]
         for pool in (ours, gloo):
-            pool.run(lambda group: group._state["default group"].close())
+            pool.run(lambda group: group.internals.state["default group"].close())
     if len({tokens for samples in rounds for tokens, _ in samples}) > 1:
         raise RuntimeError("the two backends gave different tokens")
     our_time, gloo_time = (statistics.median(samples[side][1] for samples in rounds[1:]) for side in (0, 1))
@@ -80,14 +80,14 @@ def _decode(size: int, options: Options) -> Row:
 def _load(group: Group, folder: str, backend: str) -> None:
     transformers = require_extra("transformers", "bench")
     transformers.logging.disable_progress_bar()
-    group._state["default group"] = contextlib.ExitStack()
-    group._state["default group"].enter_context(peers.process_group(group, backend))
+    group.internals.state["default group"] = contextlib.ExitStack()
+    group.internals.state["default group"].enter_context(peers.process_group(group, backend))
     config = transformers.DistributedConfig(tp_size=group.size)
-    group._state["model"] = transformers.LlamaForCausalLM.from_pretrained(folder, distributed_config=config)
+    group.internals.state["model"] = transformers.LlamaForCausalLM.from_pretrained(folder, distributed_config=config)
 
 
 def _generate(group: Group) -> tuple[tuple[int, ...], float]:
     """The tokens, and the µs that each took."""
     start = time.perf_counter()
-    tokens = group._state["model"].generate(torch.tensor([[1]]), max_new_tokens=_NUM_TOKENS, do_sample=False)
+    tokens = group.internals.state["model"].generate(torch.tensor([[1]]), max_new_tokens=_NUM_TOKENS, do_sample=False)
     return tuple(tokens[0].tolist()), (time.perf_counter() - start) / _NUM_TOKENS * 1e6

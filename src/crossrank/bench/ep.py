@@ -14,7 +14,7 @@ from torch import Tensor
 from crossrank.bench import Options, peers, timing
 from crossrank.bench.report import Row, Table
 from crossrank.ep import ExpertParallel
-from crossrank.ep.placement import placement_table
+from crossrank.ep.placement import Placement
 from crossrank.launch.pool import launch
 from crossrank.runtime.group import Group
 from crossrank.runtime.health.status import MAX_RANKS
@@ -39,7 +39,7 @@ class Workload:
         self.x = (random(num_tokens, hidden) - 0.5).bfloat16()
         self.weights, ids = random(num_tokens, NUM_EXPERTS).topk(TOP_K)
         self.ids, self.out = ids.int(), torch.empty_like(self.x)
-        self.owner_of = torch.tensor(placement_table(NUM_EXPERTS, group.size), device=group.device) % MAX_RANKS
+        self.owner_of = torch.tensor(Placement(NUM_EXPERTS, group.size).table(), device=group.device) % MAX_RANKS
         self.owners = self.owner_of[ids]
         self.goes_to = torch.zeros(num_tokens, group.size, device=group.device).scatter_(1, self.owners, 1).bool()
         self.name = f"{num_tokens} token{'s' * (num_tokens > 1)}, {mode.replace('_', ' ')}"
@@ -151,8 +151,8 @@ def _on_and_off(method: Callable[..., object], works: list[Workload], off: str, 
 
 
 def on_gpus(group: Group, options: Options) -> list[Table]:
-    link: Any = group._island.link
-    num_gpus = group._topology.num_gpus()
+    link: Any = group.internals.island.link
+    num_gpus = group.internals.topology.num_gpus()
     rate = timing.gather(timing.copy_rate(group.device) if group.rank == 0 else None, group)[0] * num_gpus
     trips, dispatches = [], []
     for make in _workloads(group, options):
@@ -166,7 +166,7 @@ def on_gpus(group: Group, options: Options) -> list[Table]:
         if options.wants("fp8"):
             dispatches.append(Row.of(work.name, _on_and_off(Workload.dispatch, works, "bfloat16", options)))
     note = f"Zero-copy, replayed from a graph, with grids for {link.num_blocks} multiprocessors a rank."
-    if group._topology.shares_a_gpu():
+    if group.internals.topology.shares_a_gpu():
         note += " Ranks share a GPU, so this shows the protocol's cost and not a link's."
     tables = (
         Table(_title("Dispatch and combine", group), trips, note),

@@ -16,6 +16,7 @@ from crossrank.bench.report import Row, Table
 from crossrank.fused import reference
 from crossrank.launch.pool import launch
 from crossrank.runtime.group import Group
+from crossrank.toolchain import torch_private
 
 _DTYPE, _EPS = torch.bfloat16, 1e-6
 _ORDERS = {"column-major": torch.t, "row-major": lambda b: b}
@@ -34,7 +35,7 @@ def run(options: Options) -> Iterator[Table]:
 
 def _on_cuda(group: Group, options: Options) -> list[Table]:
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
-    import torch.distributed._symmetric_memory as symmetric
+    symmetric = torch_private.symmetric_memory()
 
     def library(m: int, n: int) -> Any:
         buffer, name = symmetric.empty(m, n, dtype=_DTYPE, device=group.device), dist.group.WORLD.group_name  # type: ignore[union-attr]
@@ -71,8 +72,8 @@ class _Suite:
         self.group, self.options, self.library = group, options, functools.cache(library)
         self.width, self.on_cuda = 256 if options.quick else 2048, group.device.type == "cuda"
         self.where = f"{group.size} ranks"
-        if group._topology.shares_a_gpu():
-            self.where += f" sharing a GPU, up to {group._island.link.multiprocessors} blocks each"  # type: ignore[union-attr]
+        if group.internals.topology.shares_a_gpu():
+            self.where += f" sharing a GPU, up to {group.internals.island.link.multiprocessors} blocks each"  # type: ignore[union-attr]
         torch.manual_seed(group.rank)
         num_bytes = group.size * self.width**2 * _DTYPE.itemsize
         self.weights = timing.rotation(lambda: self._normal(self.width) * self.width**-0.5, num_bytes, group.device)
@@ -180,7 +181,7 @@ class _Suite:
         measures = self.group.rank == 0 or not self.on_cuda
         timing.gather(None, self.group)
         floor = timing.gather(timing.floor(self.group.device, *work) if measures else 0, self.group)[0]
-        return float(floor) * (-(-self.group.size // self.group._topology.num_gpus()) if self.on_cuda else 1)
+        return float(floor) * (-(-self.group.size // self.group.internals.topology.num_gpus()) if self.on_cuda else 1)
 
     def _heights(self, on_cuda: tuple[int, ...], on_cpu: tuple[int, ...]) -> tuple[int, ...]:
         heights = on_cuda if self.on_cuda else on_cpu

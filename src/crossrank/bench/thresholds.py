@@ -27,7 +27,7 @@ class Tuned(NamedTuple):
 
 def measure(group: Group, seconds: float = 0.02, most_bytes: int = 16 << 20) -> Iterator[Tuned]:
     """Collective, on one island's Triton kernels. Each call is timed with its threshold forced to either side."""
-    link: Any = group._island.link
+    link: Any = group.internals.island.link
     in_use, chosen = asdict(choice.thresholds(link)), link.threshold_settings
     weight = torch.zeros(_WIDTH, _WIDTH, dtype=torch.bfloat16, device=group.device)
     # For each threshold: a call that it governs, and the most bytes at which both methods can serve it.
@@ -43,7 +43,7 @@ def measure(group: Group, seconds: float = 0.02, most_bytes: int = 16 << 20) -> 
 
     def time(setting: str, threshold: int, call: timing.Call) -> float:
         link.threshold_settings = {**chosen, **measured, setting: threshold}
-        group._plans.clear()
+        group.internals.plans.clear()
         return timing.compare({"": call}, group, seconds=seconds, samples=5)[""]
 
     try:
@@ -56,7 +56,7 @@ def measure(group: Group, seconds: float = 0.02, most_bytes: int = 16 << 20) -> 
             yield Tuned(f"CROSSRANK_{setting}", in_use[name], measured[setting], gain)
     finally:
         link.threshold_settings = chosen
-        group._plans.clear()
+        group.internals.plans.clear()
 
 
 def best_threshold(times: Mapping[int, Sequence[float]], in_use: int) -> tuple[int, float]:

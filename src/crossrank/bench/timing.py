@@ -56,7 +56,7 @@ def gather(value: Any, group: Group | None) -> list[Any]:
     if group is None:
         return [value]
     group.synchronize()
-    return group._control.gather(value, "a benchmark's exchange of results")
+    return group.internals.control.gather(value, "a benchmark's exchange of results")
 
 
 def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:

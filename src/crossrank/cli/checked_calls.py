@@ -77,7 +77,8 @@ class CheckedCalls:
 
     def _sum(self, xs: list[Tensor]) -> Tensor:
         partials = [
-            functools.reduce(torch.add, (xs[rank].float() for rank in host)) for host in self.group._topology.hosts
+            functools.reduce(torch.add, (xs[rank].float() for rank in host))
+            for host in self.group.internals.topology.hosts
         ]
         return functools.reduce(torch.add, partials).to(xs[0].dtype)
 

@@ -117,10 +117,10 @@ def _examine(group: Group, stress: float | None, tune: bool) -> int:
     for kind in (*calls.kinds,) * 2 if stress else _QUICK_KINDS * 8:
         calls.make(kind)
     deadline = time.monotonic() + (stress or 0)
-    while all(group._control.gather(time.monotonic() < deadline, "the stress test")):
+    while all(group.internals.control.gather(time.monotonic() < deadline, "the stress test")):
         for _ in range(100):
             calls.make()
-    by_rank = group._control.gather(calls.wrong(), "the self-test")
+    by_rank = group.internals.control.gather(calls.wrong(), "the self-test")
     wrong = {kind: total for kind in calls.calls if (total := sum(counts[kind] for counts in by_rank))}
     if tune and not wrong:
         thresholds = list(_thresholds(group))
@@ -135,20 +135,20 @@ def _examine(group: Group, stress: float | None, tune: bool) -> int:
 
 
 def _matrix(group: Group) -> Iterator[str]:
-    ranks, topology = range(group.size), group._topology
+    ranks, topology = range(group.size), group.internals.topology
     yield "    " + "".join(f"{rank:>4}" for rank in ranks)
     for src in ranks:
         yield f"{src:>4}" + "".join(f"{'-' if src == dst else topology.transport(src, dst):>4}" for dst in ranks)
 
 
 def _reasons(group: Group) -> Iterator[str]:
-    topology, pairs = group._topology, collections.defaultdict(list)
+    topology, pairs = group.internals.topology, collections.defaultdict(list)
     for src, dst in itertools.combinations(range(group.size), 2):
         chosen, ruled_out = topology.transport(src, dst), topology.ruled_out(src, dst)
         how = {
             "P2P": "each has mapped the other's memory",
             "SHM": "both have mapped the same host memory",
-            "NET": f"on {group._network and group._network.name}, from {group._control.interface.address}",
+            "NET": f"on {group.internals.network and group.internals.network.name}, from {group.internals.control.interface.address}",
         }[chosen]
         better = itertools.takewhile(chosen.__ne__, ("P2P", "SHM"))
         pairs["; ".join([f"{chosen}: {how}", *(f"not {each}: {ruled_out[each]}" for each in better)])].append(
@@ -158,7 +158,7 @@ def _reasons(group: Group) -> Iterator[str]:
 
 
 def _links(group: Group) -> Iterator[str]:
-    topology, pairs = group._topology, collections.defaultdict(list)
+    topology, pairs = group.internals.topology, collections.defaultdict(list)
     for host in topology.hosts if topology.on_gpus else ():
         for src, dst in itertools.combinations(host, 2):
             path = topology.path(src, dst)
@@ -175,10 +175,10 @@ def _thresholds(group: Group) -> Iterator[str]:
     """Collective."""
     from crossrank.bench import thresholds
 
-    if group._network is not None or group.size < 2:
+    if group.internals.network is not None or group.size < 2:
         yield "Nothing was measured: --tune needs two or more ranks of one host, and none that uses NET."
         return
-    if group._topology.shares_a_gpu() and not mps.is_running():
+    if group.internals.topology.shares_a_gpu() and not mps.is_running():
         yield "Nothing was measured: ranks that take turns on a GPU would time the turns. Add --mps."
         return
     for setting, in_use, measured, gain in thresholds.measure(group):
@@ -187,7 +187,7 @@ def _thresholds(group: Group) -> Iterator[str]:
 
 
 def _group_advice(group: Group) -> Iterator[str]:
-    topology, link = group._topology, group._island.link
+    topology, link = group.internals.topology, group.internals.island.link
     if len(topology.islands) > len(topology.hosts):
         yield "Ranks of one host use NET, which is far slower. Unset the settings named above."
     if topology.p2p_faults:

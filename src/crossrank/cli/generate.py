@@ -80,13 +80,15 @@ def run(args: argparse.Namespace) -> int:
         options = "dtype", "parallel", "random_weights", "max_batch", "prefill_chunk", "cache_tokens", "mps", "timeout"
         place = {"group": group} if group else {"ranks": size, "device": args.device}
         llm = stack.enter_context(LLM(checkpoint, **place, **{o: getattr(args, o) for o in options}, progress=verbose))
-        if len(longest) > llm._codec.context:
-            raise ValueError(f"a prompt has {len(longest):,} tokens, and the cache holds {llm._codec.context:,}")
+        if len(longest) > llm.internals.codec.context:
+            raise ValueError(
+                f"a prompt has {len(longest):,} tokens, and the cache holds {llm.internals.codec.context:,}"
+            )
         with show_progress("compiling the kernels, which is slow only the first time", None, "", verbose):
             llm.generate([longest[:_WARM_UP_TOKENS]], 3, args.temperature, ignore_eos=True)
         _generate(args, file, llm, out, verbose)
         if verbose:
-            print(_describe(llm._usage), file=sys.stderr)
+            print(_describe(llm.internals.usage), file=sys.stderr)
     return 0
 
 
@@ -96,14 +98,16 @@ def _generate(args: argparse.Namespace, file: PromptFile | None, llm: LLM, out: 
         out.reconfigure(encoding="utf-8" if as_json else None, errors="backslashreplace")
     printer = None if as_json else _Printer(out)
     options = {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_p", "seed", "ignore_eos")}
-    outputs = llm.stream(_encoded(args, file, llm._codec), **options, on_text=printer.write if printer else None)
+    outputs = llm.stream(
+        _encoded(args, file, llm.internals.codec), **options, on_text=printer.write if printer else None
+    )
     pairs = enumerate(zip(_records(args, file), outputs, strict=True))
     results = ({"index": index, **record, **dataclasses.asdict(output)} for index, ((_, record), output) in pairs)
     if printer:
         for result in results:
-            printer.finish("" if llm._codec.has_tokenizer else ",".join(map(str, result["token_ids"])))
+            printer.finish("" if llm.internals.codec.has_tokenizer else ",".join(map(str, result["token_ids"])))
     elif file is None:
-        print(json.dumps({"outputs": list(results), **_figures(llm._usage)}, ensure_ascii=False), file=out)
+        print(json.dumps({"outputs": list(results), **_figures(llm.internals.usage)}, ensure_ascii=False), file=out)
     else:
         with show_progress(
             f"generating for {file.count:,} prompts", file.count, "", verbose and not out.isatty()

@@ -71,6 +71,9 @@ class Transfer:
     receive: Message | None
 
 
+Call = AllReduce | Exchange | Transfer
+
+
 def balance(call: Exchange, rank: int) -> int:
     """A 48-bit checksum. The ranks' values add up to 0 if every piece is as long as its receiver expects."""
 

@@ -33,7 +33,7 @@ def sendrecv(x: Tensor, out: Tensor, group: Group, dst: int, src: int) -> Tensor
         return out
     tensors.check_tensor("x", x, group)
     tensors.check_tensor("out", out, group)
-    dst, src = group._check_rank("dst", dst), group._check_rank("src", src)
+    dst, src = group.internals.check_rank("dst", dst), group.internals.check_rank("src", src)
     if dst == src == group.rank:
         tensors.output(out, x.shape, x, group)
     else:
@@ -43,16 +43,18 @@ def sendrecv(x: Tensor, out: Tensor, group: Group, dst: int, src: int) -> Tensor
 
 
 def _another_rank(name: str, rank: int, group: Group) -> int:
-    if (rank := group._check_rank(name, rank)) == group.rank:
+    if (rank := group.internals.check_rank(name, rank)) == group.rank:
         raise ValueError(f"{name} is this rank, {rank}, which can only sendrecv to and from itself at once")
     return rank
 
 
 def _transfer(x: Tensor | None, out: Tensor | None, group: Group, dst: int | None, src: int | None) -> None:
     if is_compiling():
-        return _transfer_op(x, out, group._order, group._handle, dst, src)
-    sent, got = group._nothing if x is None else x, group._nothing if out is None else out
-    if (plan := group._plans.get(key := ("transfer", sent.shape, sent.dtype, dst, got.shape, got.dtype, src))) is None:
+        return _transfer_op(x, out, group.internals.order, group.internals.handle, dst, src)
+    sent, got = group.internals.nothing if x is None else x, group.internals.nothing if out is None else out
+    if (
+        plan := group.internals.plans.get(key := ("transfer", sent.shape, sent.dtype, dst, got.shape, got.dtype, src))
+    ) is None:
         plan = plans.prepare(group, key, Transfer(got.dtype, _message(sent, dst), _message(got, src)))
     options = ("send", dst) if src is None else ("recv", src) if dst is None else ("sendrecv", dst, src)
     repeats.run(group, options, plan, x, out)

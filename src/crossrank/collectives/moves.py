@@ -29,7 +29,7 @@ def all_gather(x: Tensor, group: Group, *, out: Tensor | None = None) -> Tensor:
 
 def gather(x: Tensor, group: Group, root: int, *, out: Tensor | None = None) -> Tensor | None:
     """Every rank's `x`, joined in rank order, on the root. The other ranks get None, and their `out` is ignored."""
-    shape, root = _joined(tensors.check_tensor("x", x, group), group), group._check_rank("root", root)
+    shape, root = _joined(tensors.check_tensor("x", x, group), group), group.internals.check_rank("root", root)
     out = tensors.output(out, shape, x, group) if group.rank == root else None
     _move("gather", x, out, group, root)
     return out
@@ -38,7 +38,7 @@ def gather(x: Tensor, group: Group, root: int, *, out: Tensor | None = None) -> 
 def scatter(x: Tensor | None, group: Group, root: int, *, out: Tensor) -> Tensor:
     """This rank's share of the rows of the root's `x`. Off the root, `x` is ignored and may be None."""
     tensors.check_tensor("out", out, group)
-    root = group._check_rank("root", root)
+    root = group.internals.check_rank("root", root)
     if group.rank == root:
         x = tensors.check_tensor("x", x, group)
         if x.dtype != out.dtype:
@@ -54,7 +54,7 @@ def broadcast(x: Tensor, group: Group, root: int) -> Tensor:
     if repeats.ran(group, ("broadcast", root), x, x):
         return x
     tensors.check_tensor("x", x, group)
-    root = group._check_rank("root", root)
+    root = group.internals.check_rank("root", root)
     _move("broadcast", x if group.rank == root else None, None if group.rank == root else x, group, root)
     return x
 
@@ -93,7 +93,7 @@ def all_to_all(
         receives = _exchange_counts(sends, out, group)
     out = tensors.output(out, (sum(receives), *x.shape[1:]), x, group)
     if is_compiling():
-        _all_to_all_op(x, out, group._order, group._handle, sends, receives)
+        _all_to_all_op(x, out, group.internals.order, group.internals.handle, sends, receives)
     elif not even:
         tensors.run(_plan_all_to_all(x, group, tuple(sends), tuple(receives)), x, out, 0 if sends == receives else None)
     elif not repeats.ran(group, ("all_to_all",), x, out):
@@ -107,14 +107,14 @@ def _joined(part: Tensor, group: Group) -> tuple[int, ...]:
 
 def _move(name: str, x: Tensor | None, out: Tensor | None, group: Group, root: int | None) -> None:
     if is_compiling():
-        return _move_op(x, out, group._order, group._handle, name, root)
+        return _move_op(x, out, group.internals.order, group.internals.handle, name, root)
     if x is None and out is None:
-        x = out = group._nothing
+        x = out = group.internals.nothing
     if repeats.ran(group, (name, root), x, out):
         return
     part = out if name == "scatter" or x is None else x
     assert part is not None
-    if (plan := group._plans.get(key := (name, part.shape, part.dtype, root))) is None:
+    if (plan := group.internals.plans.get(key := (name, part.shape, part.dtype, root))) is None:
         plan = plans.prepare(group, key, _route(name, part, group, root))
     repeats.run(group, (name, root), plan, x, out, group.rank * (part.nbytes if name == "scatter" else -part.nbytes))
 
@@ -160,7 +160,7 @@ def _exchange_counts(sends: list[int], out: Tensor | None, group: Group) -> list
 
 
 def _plan_all_to_all(x: Tensor, group: Group, sends: tuple[int, ...], receives: tuple[int, ...]) -> Plan:
-    if (plan := group._plans.get(key := ("all_to_all", x.shape, x.dtype, sends, receives))) is not None:
+    if (plan := group.internals.plans.get(key := ("all_to_all", x.shape, x.dtype, sends, receives))) is not None:
         return plan
     row_bytes = math.prod(x.shape[1:]) * x.itemsize
 

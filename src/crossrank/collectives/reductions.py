@@ -31,7 +31,7 @@ def all_reduce(
     if out is None and not is_dynamo_compiling():
         # `repeats.ran` without its Python calls, which would be a third of a short all-reduce between cores.
         try:
-            alike, start, _, same_op, same_accum, same_format, same_algorithm = group._plans[LATEST]
+            alike, start, _, same_op, same_accum, same_format, same_algorithm = group.internals.plans[LATEST]
         except (KeyError, AttributeError):
             pass
         else:
@@ -45,12 +45,14 @@ def all_reduce(
     tensors.check_tensor("x", x, group)
     tensors.output(out, x.shape, x, group)
     if is_compiling():
-        _all_reduce_op(None if out is x else x, out, group._order, group._handle, op, accum, format, algorithm)
+        _all_reduce_op(
+            None if out is x else x, out, group.internals.order, group.internals.handle, op, accum, format, algorithm
+        )
         return out
     rule = rule_for(x.dtype, op, accum, format)
     if algorithm is not None and algorithm not in ALGORITHMS:
         raise ValueError(f"algorithm must be None or one of {', '.join(ALGORITHMS)}, not {algorithm!r}")
-    if (plan := group._plans.get(key := ("all_reduce", x.shape, x.dtype, rule, algorithm))) is None:
+    if (plan := group.internals.plans.get(key := ("all_reduce", x.shape, x.dtype, rule, algorithm))) is None:
         text = f"all_reduce({_describe(x, rule)}{f', algorithm={algorithm}' if algorithm else ''})"
         plan = plans.prepare(group, key, AllReduce(text, x.dtype, rule, x.nbytes, algorithm))
     repeats.run(group, options, plan, x, out, 0)
@@ -73,12 +75,12 @@ def reduce_scatter(
     rows = tensors.rows_each("x", tensors.check_tensor("x", x, group), group)
     out = tensors.output(out, (rows, *x.shape[1:]), x, group)
     if is_compiling():
-        _reduce_scatter_op(x, out, group._order, group._handle, op, accum, format)
+        _reduce_scatter_op(x, out, group.internals.order, group.internals.handle, op, accum, format)
         return out
     if repeats.ran(group, options, x, out):
         return out
     rule = rule_for(x.dtype, op, accum, format)
-    if (plan := group._plans.get(key := ("reduce_scatter", x.shape, x.dtype, rule))) is None:
+    if (plan := group.internals.plans.get(key := ("reduce_scatter", x.shape, x.dtype, rule))) is None:
         sends = tuple(Piece(peer * out.nbytes, out.nbytes) for peer in range(group.size))
         text, receives = f"reduce_scatter({_describe(x, rule)})", (Piece(0, out.nbytes),) * group.size
         plan = plans.prepare(group, key, Exchange("reduce_scatter", text, x.dtype, sends, receives, out.nbytes, rule))
@@ -93,12 +95,12 @@ def reduce(
     if repeats.ran(group, ("reduce", root, op, accum, format), x, x):
         return x
     tensors.check_tensor("x", x, group)
-    root = group._check_rank("root", root)
+    root = group.internals.check_rank("root", root)
     if is_compiling():
-        _reduce_op(x, group._order, group._handle, root, op, accum, format)
+        _reduce_op(x, group.internals.order, group.internals.handle, root, op, accum, format)
         return x
     rule = rule_for(x.dtype, op, accum, format)
-    if (plan := group._plans.get(key := ("reduce", x.shape, x.dtype, rule, root))) is None:
+    if (plan := group.internals.plans.get(key := ("reduce", x.shape, x.dtype, rule, root))) is None:
         whole, text = Piece(0, x.nbytes), f"reduce({_describe(x, rule)}, root={root})"
         sends = tuple(whole if peer == root else NOTHING for peer in range(group.size))
         receives = (whole if group.rank == root else NOTHING,) * group.size

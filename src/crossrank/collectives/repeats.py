@@ -8,14 +8,13 @@ Repeats are kept among the group's plans, and are dropped with them.
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 from torch.compiler import is_dynamo_compiling
 
 from crossrank.collectives import tensors
 from crossrank.collectives.calls import Plan
 from crossrank.runtime.group import Group
+from crossrank.toolchain import torch_private
 
 Options = tuple[Any, ...]  # a call's name, and all its arguments but the tensors and the group
 Repeat = Callable[[Any, Any], bool]
@@ -29,7 +28,7 @@ def ran(group: Group, options: Options, x: Any, out: Any) -> bool:
     if is_dynamo_compiling():
         return False
     try:
-        repeat: Repeat = group._plans[options, (x if out is None else out).nbytes]
+        repeat: Repeat = group.internals.plans[options, (x if out is None else out).nbytes]
     except (KeyError, AttributeError, TypeError, RuntimeError):
         return False
     return repeat(x, out)
@@ -39,13 +38,13 @@ def run(
     group: Group, options: Options, plan: Plan, x: Tensor | None, out: Tensor | None, in_place_at: int | None = None
 ) -> None:
     """`tensors.run` on checked arguments, noted for `ran`. None stands for a tensor that this rank doesn't use."""
-    nothing, plans = group._nothing, group._plans
+    nothing, plans = group.internals.nothing, group.internals.plans
     src, dst = nothing if x is None else x, nothing if out is None else out
     # A guard also compares the thread's dispatch modes. Made under none, it turns away a call that a tape is recording.
-    if not tensors.run(plan, src, dst, in_place_at) or torch._C._len_torch_dispatch_stack():
+    if not tensors.run(plan, src, dst, in_place_at) or torch_private.num_dispatch_modes():
         return
     used = [dst] if x is None else [src] if out is None or out is x else [src, dst]
-    alike = TensorGuards(*used, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    alike = torch_private.guard_like(*used)
     before, after, empty = -dst.nbytes, src.nbytes, not (src.nbytes or dst.nbytes)
     start = getattr(plan, "at_addresses", None)
     latest = (alike, start, plan, *options[1:]) if start and options[0] == "all_reduce" else None

@@ -18,7 +18,7 @@ from crossrank.errors import Error
 from crossrank.fused import matmul_all_reduce
 from crossrank.runtime import devices
 from crossrank.runtime.connect import rendezvous
-from crossrank.runtime.group import Group, check_settings
+from crossrank.runtime.group import Group, check_settings, form
 
 _OUTPUT = "aclshmem_output.bin"
 _TIMEOUT = 600.0
@@ -71,7 +71,7 @@ def _join(options: argparse.Namespace) -> Group:
     host, port = options.address
     store = rendezvous.find_store(host, port, options.rank, _TIMEOUT)
     with rendezvous.through_store(store, options.rank, options.world, _TIMEOUT) as meet:
-        return Group._join(options.rank, options.world, device, _TIMEOUT, meet)
+        return form(options.rank, options.world, device, _TIMEOUT, meet)
 
 
 def _run(group: Group, m: int, k: int, n: int, folder: Path) -> list[str]:
@@ -102,7 +102,7 @@ def _read(file: Path, shape: tuple[int, int]) -> torch.Tensor:
 
 
 def _of_all_ranks(group: Group, problems: list[str]) -> list[str]:
-    return [problem for theirs in group._control.gather(problems, "matmul_allreduce") for problem in theirs]
+    return [problem for theirs in group.internals.control.gather(problems, "matmul_allreduce") for problem in theirs]
 
 
 if __name__ == "__main__":

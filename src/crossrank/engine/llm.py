@@ -16,7 +16,7 @@ from crossrank.engine.ranks import GroupRanks, OwnRanks
 from crossrank.engine.sampling import Sampling
 from crossrank.engine.scheduler import Request
 from crossrank.engine.setup import Limits, Setup, check_positive, open_checkpoint
-from crossrank.engine.text import Prompt, TextStreams
+from crossrank.engine.text import Codec, Prompt, TextStreams
 from crossrank.engine.worker import Usage
 from crossrank.runtime.group import Group
 
@@ -29,6 +29,15 @@ class Output:
     token_ids: list[int]
     finish_reason: str
     num_prompt_tokens: int
+
+
+@dataclass
+class Internals:
+    """What the commands and the benchmarks may use of an LLM, as `llm.internals`. It isn't public."""
+
+    codec: Codec
+    usage: Usage  # of the latest call
+    ranks: OwnRanks | GroupRanks | None  # None once closed
 
 
 class LLM:
@@ -62,15 +71,14 @@ class LLM:
         limits = Limits(max_batch, prefill_chunk, cache_tokens)
         setup = Setup(open_checkpoint(name_or_folder, revision, group), size, parallel, dtype, random_weights)
         setup.check_weights()
-        self._codec, self._eos_ids = setup.codec, setup.eos_ids
-        self._usage, self._current_run = Usage(), object()
+        self._eos_ids, self._current_run = setup.eos_ids, object()
         with show_progress("loading the weights", setup.weight_bytes, "B", progress) as on_bytes:
             ranks_ = OwnRanks(size, device, mps, timeout) if group is None else GroupRanks(group)
             with contextlib.ExitStack() as undo:
                 undo.callback(ranks_.close)
-                self._codec.context, self._num_slots = ranks_.call(calls.load, setup, limits, report=on_bytes)
+                setup.codec.context, self._max_running = ranks_.call(calls.load, setup, limits, report=on_bytes)
                 undo.pop_all()
-        self._ranks: OwnRanks | GroupRanks | None = ranks_
+        self.internals = Internals(setup.codec, Usage(), ranks_)
 
     def generate(
         self,
@@ -113,7 +121,7 @@ class LLM:
 
     def close(self) -> None:
         """End the ranks that this LLM started, and free its memory."""
-        ranks, self._ranks = self._ranks, None
+        ranks, self.internals.ranks = self.internals.ranks, None
         if ranks is not None:
             ranks.close()
 
@@ -128,22 +136,24 @@ class LLM:
             if isinstance(prompt, int | Mapping):
                 raise TypeError("prompts is a list of prompts, so put one list of ids or messages inside another list")
             try:
-                ids = self._codec.encode(prompt, raw=raw)
+                ids = self.internals.codec.encode(prompt, raw=raw)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"prompt {index}: {error}") from None
-            yield Request(index, ids, min(max_new_tokens, self._codec.context + 1 - len(ids)))
+            yield Request(index, ids, min(max_new_tokens, self.internals.codec.context + 1 - len(ids)))
 
     def _outputs(self, requests: Iterator[Request], options: "_Options") -> Iterator[Output]:
         run = self._current_run = object()
         seed = self._ranks_for(run).agree_on(secrets.randbits(62)) if options.seed is None else options.seed
         stop_ids = frozenset() if options.ignore_eos else self._eos_ids
         self._ranks_for(run).call(calls.begin, Sampling(options.temperature, options.top_p, seed), sorted(stop_ids))
-        text = TextStreams(self._codec, stop_ids, options.on_text) if options.on_text else None
+        text = TextStreams(self.internals.codec, stop_ids, options.on_text) if options.on_text else None
         num_running, next_index, early = 0, 0, dict[int, Output]()
         refusals: list[Exception] = []
         requests = _until_refused(requests, refusals)
-        while (new := list(itertools.islice(requests, 2 * self._num_slots - num_running))) or num_running:
-            finished, self._usage = self._ranks_for(run).call(calls.advance, new, report=text.push if text else None)
+        while (new := list(itertools.islice(requests, 2 * self._max_running - num_running))) or num_running:
+            finished, self.internals.usage = self._ranks_for(run).call(
+                calls.advance, new, report=text.push if text else None
+            )
             num_running += len(new) - len(finished)
             for request in finished:
                 if text:
@@ -157,15 +167,15 @@ class LLM:
 
     def _output(self, request: Request) -> Output:
         assert request.finish_reason
-        text = self._codec.decode(request.tokens[:-1] if request.finish_reason == "stop" else request.tokens)
+        text = self.internals.codec.decode(request.tokens[:-1] if request.finish_reason == "stop" else request.tokens)
         return Output(text, request.tokens, request.finish_reason, len(request.prompt))
 
     def _ranks_for(self, run: object) -> OwnRanks | GroupRanks:
-        if self._ranks is None:
+        if self.internals.ranks is None:
             raise ValueError("this LLM has been closed")
         if run is not self._current_run:
             raise ValueError("this stream was ended by a later call; an LLM serves one call at a time")
-        return self._ranks
+        return self.internals.ranks
 
 
 def _until_refused(requests: Iterator[Request], refusals: list[Exception]) -> Iterator[Request]:

@@ -23,7 +23,7 @@ class Room(NamedTuple):
 
 def find_room(group: Group) -> Room:
     """Collective, before anything is loaded: the least that any rank has to itself."""
-    topology = group._topology
+    topology = group.internals.topology
     if group.device.type == "cuda":
         torch.cuda.empty_cache()
         num_sharing = sum(card.gpu == topology.cards[group.rank].gpu for card in topology.cards)
@@ -62,7 +62,7 @@ def choose_capacity(model: Decoder, context: int, limits: Limits, room: Room, de
 
 def _host_room(group: Group) -> Room:
     """The host's ranks share its memory, and those in a cgroup share what is left of its limit."""
-    host = next(host for host in group._topology.hosts if group.rank in host)
+    host = next(host for host in group.internals.topology.hosts if group.rank in host)
     mine = process_limits.memory_limits(throttling=True)
     cgroups = _gather(group, list(mine))
     rooms = [Room(process_limits.available_memory() // len(host))]
@@ -72,6 +72,4 @@ def _host_room(group: Group) -> Room:
 
 
 def _gather(group: Group, value: object) -> list[Any]:
-    group._agree(_CALL)
-    with group._health.guard(_CALL):
-        return group._control.gather(value, _CALL)
+    return group.internals.gather(value, _CALL)

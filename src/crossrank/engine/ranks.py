@@ -9,7 +9,8 @@ from crossrank.engine.sampling import Sampling
 from crossrank.engine.scheduler import Request
 from crossrank.engine.setup import Limits, Setup
 from crossrank.engine.worker import Usage, Worker
-from crossrank.launch.pool import RankPool, emit
+from crossrank.launch.pool import RankPool
+from crossrank.launch.pool_rank import emit
 from crossrank.runtime.connect import launchers
 from crossrank.runtime.devices import DeviceLike
 from crossrank.runtime.group import Group
@@ -59,7 +60,7 @@ class GroupRanks:
 
 
 def _call_in_rank(group: Group, function: Callable[..., Any], args: tuple[Any, ...], reports: bool) -> Any:
-    result = function(group, group._state, emit if reports and group.rank == 0 else None, *args)
+    result = function(group, group.internals.state, emit if reports and group.rank == 0 else None, *args)
     return result if group.rank == 0 else None
 
 

@@ -23,9 +23,9 @@ class Replayer:
 
     def __init__(self, group: Group, capacity: Capacity) -> None:
         # Calls over the network wait on the host, and Triton's interpreter leaves nothing on a tape.
-        self._enabled = group._capturable and not target.triton_on_cpu
+        self._enabled = group.internals.capturable and not target.triton_on_cpu
         self._device, self._on_gpu = group.device, group.device.type == "cuda"
-        self._pads = self._on_gpu and group._capturable or target.triton_on_cpu
+        self._pads = self._on_gpu and group.internals.capturable or target.triton_on_cpu
         self._capacity = capacity
         self._pool = torch.cuda.graph_pool_handle() if self._on_gpu else None
         self._seen: set[Hashable] = set()

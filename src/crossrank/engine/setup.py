@@ -83,9 +83,7 @@ def open_checkpoint(name_or_folder: str | os.PathLike[str], revision: str | None
     checkpoint, call = Checkpoint.open(name_or_folder, revision), "choosing the model's snapshot"
     if group is None or group.size == 1:
         return checkpoint
-    group._agree(call)
-    with group._health.guard(call):
-        choices = group._control.gather([checkpoint.hub_name, revision or "main", checkpoint.commit], call)
+    choices = group.internals.gather([checkpoint.hub_name, revision or "main", checkpoint.commit], call)
     if not (from_hub := {rank: choice for rank, choice in enumerate(choices) if choice[0]}):
         return checkpoint
     name, asked, commit = from_hub[first := min(from_hub)]

@@ -40,7 +40,6 @@ from torch import Tensor
 
 from crossrank.ep.buffers import plan_lanes
 from crossrank.ep.jobs import Combine, Dispatch
-from crossrank.ep.placement import placement_table
 from crossrank.ep.settings import Settings
 from crossrank.runtime.group import Group
 
@@ -107,12 +106,11 @@ class IslandExchange(Exchange):
         super().__init__(group, settings, max_tokens, totals)
         self.nbytes = plan_lanes(settings, max_tokens)[1]
         settings.check_indexable(max_tokens, self.nbytes)
-        self.region = group._allocate(self.nbytes, settings.description)
+        self.region = group.internals.allocate(self.nbytes, settings.description)
         self.name = f"buffers at {self.region.offset:#x}"
         self.lanes = plan_lanes(settings, max_tokens, self.region.offset)[0]
-        self.other_batch = group._island.sign(OTHER_BATCH, for_good=True)
-        table = placement_table(settings.num_experts, settings.size)
-        self.placement = torch.tensor(table, dtype=torch.int32, device=group.device)
+        self.other_batch = group.internals.island.sign(OTHER_BATCH, for_good=True)
+        self.placement = torch.tensor(settings.placement.table(), dtype=torch.int32, device=group.device)
         self._memory = self.region.tensor()
 
     def view(self, lane: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -133,17 +131,3 @@ class IslandExchange(Exchange):
     def _tensor(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         start = offset - self.region.offset
         return self._memory[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
-
-
-def open_exchange(group: Group, settings: Settings, max_tokens: int, totals: Totals) -> Exchange:
-    if group._network:
-        from crossrank.ep.network import NetworkExchange
-
-        return NetworkExchange(group, settings, max_tokens, totals)
-    if group._island.uses_triton:
-        from crossrank.ep.cuda import CudaExchange
-
-        return CudaExchange(group, settings, max_tokens, totals)
-    from crossrank.ep.cpu import CpuExchange
-
-    return CpuExchange(group, settings, max_tokens, totals)

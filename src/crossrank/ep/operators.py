@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from crossrank.ep.jobs import Combine, Dispatch
 from crossrank.ep.routing import Routing
 from crossrank.ep.traffic import Traffic, by_handle
+from crossrank.toolchain import torch_private
 from crossrank.toolchain.operators import operator
 
 
@@ -25,7 +25,7 @@ def compiled_combine(traffic: Traffic, job: Combine) -> None:
     _combine(*_common(traffic, job.routing, job.limit), *tensors)
 
 
-@torch._disable_dynamo  # unlike torch.compiler.disable, this imports Dynamo only when it is called
+@torch_private.outside_dynamo
 def outside_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """For calls that hold a lane, wait for the host or record gradients: they break a compiled graph."""
     return function(*args, **kwargs)
@@ -33,7 +33,7 @@ def outside_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 def _common(traffic: Traffic, routing: Routing, limit: int) -> tuple[Any, ...]:
     sizes = routing.num_sent, routing.num_slots, routing.max_entries
-    return traffic.group._order, traffic.handle, routing.table, *sizes, limit
+    return traffic.group.internals.order, traffic.handle, routing.table, *sizes, limit
 
 
 def _ep_dispatch(

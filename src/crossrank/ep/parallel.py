@@ -12,7 +12,6 @@ from crossrank.ep import gradients, operators
 from crossrank.ep.arguments import Arguments
 from crossrank.ep.batch import Batch, PendingCombine
 from crossrank.ep.jobs import Combine, Dispatch
-from crossrank.ep.placement import local_experts
 from crossrank.ep.routing import Routing
 from crossrank.ep.settings import Settings
 from crossrank.ep.traffic import Traffic
@@ -49,7 +48,7 @@ class ExpertParallel:
             group.rank, group.size, num_experts=num_experts, hidden=hidden, top_k=top_k, max_tokens=max_tokens,
             mode=mode, dtype=dtype, layout=layout, alignment=alignment, reserve_views=reserve_views,
         )  # fmt: skip
-        self.local_experts = local_experts(num_experts, group.rank, group.size)
+        self.local_experts = self._settings.placement.experts_of(group.rank)
         self._traffic = Traffic(group, self._settings)
         self._arguments = Arguments(self._traffic)
 

@@ -3,7 +3,7 @@
 import torch
 
 from crossrank.checks import FLOATS, check_choice, check_count
-from crossrank.ep.placement import local_experts
+from crossrank.ep.placement import Placement
 from crossrank.kernels.grouped.reference import SCALE_GROUP
 
 MOST_SLOTS = 64
@@ -49,8 +49,8 @@ class Settings:
         self.num_experts, self.hidden, self.top_k, self.max_tokens = num_experts, hidden, top_k, max_tokens
         self.layout = layout or ("padded" if self.low_latency else "ranked")
         self.alignment, self.reserve_views = alignment, bool(reserve_views)
-        self.num_local = len(local_experts(num_experts, rank, size))
-        self.most_local = -(-num_experts // size)
+        self.placement = Placement(num_experts, size)
+        self.num_local, self.most_local = len(self.placement.experts_of(rank)), self.placement.most_on_a_rank
         self.num_scales = -(-hidden // SCALE_GROUP)
         self.by_expert = self.layout != "ranked"
         self.description = (

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from crossrank.ep.buffers import NUM_LANES
-from crossrank.ep.exchange import Exchange, Totals, open_exchange
+from crossrank.ep.exchange import Exchange, Totals
 from crossrank.ep.jobs import Combine, Dispatch
 from crossrank.ep.routing import EXTENT
 from crossrank.ep.settings import Settings
 from crossrank.runtime.group import Group
+from crossrank.toolchain import target
 from crossrank.toolchain.cpu import tape
 
 _FEWEST_TOKENS = 16
@@ -50,9 +51,7 @@ class Traffic:
         group, call = self.group, f"dispatch() of {self.settings.description}"
         if tape.recording():
             raise ValueError("with max_tokens=None a dispatch sizes its buffers on the host, so it can't be recorded")
-        group._agree(call)
-        with group._health.guard(call):
-            most = max(group._control.gather(num_tokens, call))
+        most = max(group.internals.gather(num_tokens, call))
         if most > self.exchange.max_tokens:
             with torch.inference_mode(False):
                 self.exchange = open_exchange(group, self.settings, most + most // 4, self.totals)
@@ -77,7 +76,7 @@ class Traffic:
         self.group.check()
         self._step(exchange.receive_routing, job)
         if job.tokens is None:
-            with self.group._health.guard("dispatch()"):
+            with self.group.internals.health.guard("dispatch()"):
                 self.group.synchronize()
                 self.make_outputs(exchange, job, (int(job.routing.word(EXTENT)),))
         self._step(exchange.receive_tokens, job)
@@ -123,13 +122,23 @@ class Traffic:
         try:
             step(job)
         except BaseException as error:
-            if not (self.group._network and isinstance(error, ValueError)):  # a capture that was refused up front
-                self.group._health.interrupt(f"{type(job).__name__.lower()}()")
+            if not (
+                self.group.internals.network and isinstance(error, ValueError)
+            ):  # a capture that was refused up front
+                self.group.internals.health.interrupt(f"{type(job).__name__.lower()}()")
             raise
 
     def _sign(self, key: tuple[Any, ...]) -> int:
         buffers, operation, lane, num_slots, *options = key
         arguments = ", ".join([f"{num_slots} slots", *filter(None, options), f"lane {lane}"])
         call = f"{operation}({arguments}) of {self.settings.description}, {buffers}"
-        self._signatures[key] = self.group._island.sign(call, for_good=True)
+        self._signatures[key] = self.group.internals.island.sign(call, for_good=True)
         return self._signatures[key]
+
+
+def open_exchange(group: Group, settings: Settings, max_tokens: int, totals: Totals) -> Exchange:
+    if group.internals.network:
+        from crossrank.ep.network import NetworkExchange
+
+        return NetworkExchange(group, settings, max_tokens, totals)
+    return target.implementation(__package__, group.device).DeviceExchange(group, settings, max_tokens, totals)

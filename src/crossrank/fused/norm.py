@@ -34,7 +34,9 @@ def all_reduce_rms_norm(
     plans.check_algorithm(algorithm)
     eps, offset, normed, total = float(eps), float(offset), x.new_empty(shape), x.new_empty(shape)
     if is_compiling():
-        _norm_op(x, residual, weight, eps, offset, normed, total, group._order, group._handle, algorithm)
+        _norm_op(
+            x, residual, weight, eps, offset, normed, total, group.internals.order, group.internals.handle, algorithm
+        )
     else:
         _run(group, algorithm, (x, residual, weight), eps, offset, normed, total)
     return normed, total

@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from crossrank.checks import FLOATS
-from crossrank.collectives import plans, tensors
+from crossrank.collectives import tensors
 from crossrank.fused import local, separate
 from crossrank.fused.calls import Gathering, Norm, Reduction
 from crossrank.runtime.group import Group
+from crossrank.toolchain import target
 
 _PREPARERS = {Reduction: "prepare_reduction", Gathering: "prepare_gathering", Norm: "prepare_norm"}
 
@@ -32,19 +33,16 @@ def plain(tensor: Tensor, strides_suit: bool) -> Tensor:
 
 def find(group: Group, *key: Any) -> Callable[..., None]:
     """The plan for a call, given as its class and its fields."""
-    plan: Callable[..., None] | None = group._plans.get(key)
+    plan: Callable[..., None] | None = group.internals.plans.get(key)
     if plan is None:
         group.check()
-        call, name, island = key[0](*key[1:]), _PREPARERS[key[0]], group._island
+        call, name, island = key[0](*key[1:]), _PREPARERS[key[0]], group.internals.island
         if group.size == 1 and call.algorithm is None and not isinstance(call, Norm):
             plan = local.multiply
-        elif call.algorithm != "separate" and group._network is None and not call.is_empty:
-            if island.uses_triton:
-                from crossrank.fused import cuda as device
-            else:
-                from crossrank.fused import cpu as device  # type: ignore[no-redef]
+        elif call.algorithm != "separate" and group.internals.network is None and not call.is_empty:
+            device = target.implementation(__package__, group.device)
             plan = getattr(device, name)(island.link, island.sign(call.text), call)
         plan = plan or getattr(separate, name)(group, call)
-        group._log_use(range(group.size), 0)
-        plans.keep(group, key, plan)
+        group.internals.log_use(range(group.size), 0)
+        group.internals.keep_plan(key, plan)
     return plan

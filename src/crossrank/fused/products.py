@@ -83,7 +83,7 @@ def _reduce(
     a: Tensor, b: Tensor, out: Tensor, group: Group, partials: torch.dtype, algorithm: str | None, scatter: bool
 ) -> Tensor:
     if is_compiling():
-        _reduce_op(a, b, out, group._order, group._handle, partials, algorithm, scatter)
+        _reduce_op(a, b, out, group.internals.order, group.internals.handle, partials, algorithm, scatter)
     else:
         plan = plans.find(group, Reduction, a.dtype, a.shape[0], b.shape[1], algorithm, partials, scatter)
         plan(*_readable(a, b), out)
@@ -92,7 +92,7 @@ def _reduce(
 
 def _gather(a: Tensor, b: Tensor, out: Tensor, group: Group, algorithm: str | None) -> Tensor:
     if is_compiling():
-        _gather_op(a, b, out, group._order, group._handle, algorithm)
+        _gather_op(a, b, out, group.internals.order, group.internals.handle, algorithm)
     else:
         plans.find(group, Gathering, a.dtype, *a.shape, algorithm)(*_readable(a, b), out)
     return out

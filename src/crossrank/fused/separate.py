@@ -118,7 +118,7 @@ def prepare_norm(group: Group, call: Norm) -> NormPlan:
 
 def _chunks(group: Group, num_rows: int, num_owners: int, row_bytes: int) -> list[range]:
     """Ranges of each owner's rows. An empty call has one too, since the ranks must still agree on it."""
-    if group._network is None or not num_rows * row_bytes:
+    if group.internals.network is None or not num_rows * row_bytes:
         return [range(num_rows)]
     height = -(-max(_CHUNK_BYTES // row_bytes, _LEAST_CHUNK_ROWS) // num_owners)
     return [range(start, min(start + height, num_rows)) for start in range(0, num_rows, height)]
@@ -129,7 +129,7 @@ def _product_barrier(group: Group, text: str) -> Callable[[], None]:
 
     Some of cuBLAS's kernels need a cluster of free multiprocessors, which early ranks' waiting blocks can deny them.
     """
-    island = group._island
+    island = group.internals.island
     if group.device.type != "cuda" or not island.link.shares_a_gpu:  # type: ignore[union-attr]
         return lambda: None
     return functools.partial(island.link.barrier, island.sign(text))
@@ -157,9 +157,9 @@ def _pieces(group: Group, num_bytes: int) -> tuple[tuple[Piece, ...], tuple[Piec
 @contextlib.contextmanager
 def _beside(work: Callable[[], None], group: Group, text: str) -> Iterator[None]:
     """Do `work` while the block runs. Peers wait for the chunks to come, so an exception closes the group."""
-    assert group._network is not None
-    group._network.refuse_capture(text)
-    with group._health.guard(text):
+    assert group.internals.network is not None
+    group.internals.network.refuse_capture(text)
+    with group.internals.health.guard(text):
         if group.device.type == "cuda":
             main, side = torch.cuda.current_stream(group.device), _side_stream(group.device)
             side.wait_stream(main)

@@ -39,7 +39,9 @@ class Messages:
         def task() -> None:
             if (sent := int(collectives.recv(torch.tensor(0), group, src))) != tag:
                 order = "; crossrank delivers messages in the order sent"
-                group._health.fail(MismatchError({src: f"send(tag={sent})", group.rank: f"recv(tag={tag}){order}"}))
+                group.internals.health.fail(
+                    MismatchError({src: f"send(tag={sent})", group.rank: f"recv(tag={tag}){order}"})
+                )
             if tensor.is_cpu and tensor.is_contiguous():
                 collectives.recv(tensor.view(-1), group, src)
                 return
@@ -54,12 +56,12 @@ class Messages:
         for sequencer in self._sends.values():
             sequencer.close()
         if any(sequencer.last and not sequencer.last._ended.wait(1) for sequencer in self._receives.values()):
-            self._group._health.interrupt("an irecv that was never waited for")
+            self._group.internals.health.interrupt("an irecv that was never waited for")
         for sequencer in self._receives.values():
             sequencer.close()
 
     def _check(self, tensor: Tensor, peer: int) -> None:
-        if self._group._check_rank("the peer", peer) == self._group.rank:
+        if self._group.internals.check_rank("the peer", peer) == self._group.rank:
             raise ValueError(f"rank {peer} can't send to or receive from itself")
         if devices.is_capturing(self._group.device):
             raise ValueError(

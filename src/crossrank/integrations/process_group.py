@@ -20,7 +20,7 @@ from crossrank.integrations import forms
 from crossrank.integrations.messages import Messages
 from crossrank.integrations.work import Sequencer, Work
 from crossrank.runtime.connect import rendezvous
-from crossrank.runtime.group import LONGEST_TIMEOUT, Group
+from crossrank.runtime.group import LONGEST_TIMEOUT, Group, form
 from crossrank.runtime.health import lifeline
 
 _AllreduceOptions: Any = dist.AllreduceOptions
@@ -35,7 +35,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._timeout = min(timeout.total_seconds(), LONGEST_TIMEOUT)
         lifeline.inherit()
         with rendezvous.through_store(store, rank, size, self._timeout) as meet:
-            self._cpu = Group._join(rank, size, torch.device("cpu"), self._timeout, meet)
+            self._cpu = form(rank, size, torch.device("cpu"), self._timeout, meet)
         self._cuda: Group | None = None
         self._sequencer, self._messages, self._ended = Sequencer(), Messages(self._cpu), Work([]).finish()
         self._name = self._description = ""
@@ -166,7 +166,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _interrupt(self, call: str) -> None:
         for group in filter(None, (self._cpu, self._cuda)):
-            group._health.interrupt(call)
+            group.internals.health.interrupt(call)
 
     def _run(self, call: Callable[[Group], object], results: list[Tensor], opts: Any) -> Work:
         group = self._on_gpu(results[0].device) if results and results[0].is_cuda else self._cpu
@@ -182,10 +182,10 @@ class ProcessGroup(dist.ProcessGroup):
         if self._cuda is None:
             cpu, call = self._cpu, "the first call on CUDA tensors"
             self._sequencer.drain()
-            cpu._agree(call)
-            with cpu._health.guard(call), torch.cuda.device(device), torch.inference_mode(False):
-                self._cuda = Group._join(
-                    cpu.rank, cpu.size, device, self._timeout, lambda v: cpu._control.gather(v, call)
+            cpu.internals.agree(call)
+            with cpu.internals.health.guard(call), torch.cuda.device(device), torch.inference_mode(False):
+                self._cuda = form(
+                    cpu.rank, cpu.size, device, self._timeout, lambda v: cpu.internals.control.gather(v, call)
                 )
         return self._cuda
 

@@ -1,7 +1,5 @@
 """Sends a call to the `cpu` or `cuda` module beside its reference, which is imported at first use."""
 
-import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -19,13 +17,9 @@ def kernel(reference: Callable[..., None], *writes: str, any_strides: tuple[str,
     They get tensors on one device, with stride 1 in the last dimension and any stride in the others: one with another
     last stride is copied, and copied back if it is among `writes`. Those named in `any_strides` are passed as they are.
     """
-    package = reference.__module__.rpartition(".")[0]
+    package, name = reference.__module__.rpartition(".")[0], reference.__name__
     names = reference.__code__.co_varnames[: reference.__code__.co_argcount]
     tensors = [i for i, name in enumerate(names) if reference.__annotations__[name] in (Tensor, Tensor | None)]
-
-    @functools.cache
-    def implementation(triton: bool) -> Callable[..., None]:
-        return getattr(importlib.import_module(f"{package}.{'cuda' if triton else 'cpu'}"), reference.__name__)
 
     def run(*args: Any) -> None:
         first = args[tensors[0]]
@@ -41,12 +35,11 @@ def kernel(reference: Callable[..., None], *writes: str, any_strides: tuple[str,
                 if names[i] in writes:
                     tensor.detach().copy_(dense)
                 return
-        if first.is_cpu:
-            implementation(target.uses_triton(first))(*args)
-        elif first.is_cuda:
+        launch = getattr(target.implementation(package, device), name)
+        if first.is_cuda:
             with torch.cuda.device(device):
-                implementation(True)(*args)
+                launch(*args)
         else:
-            raise ValueError(f"crossrank's kernels run on the CPU and on CUDA, not on {device}")
+            launch(*args)
 
     return operator(reference, writes, run)

@@ -7,10 +7,10 @@ store. Its launch then overlaps the previous kernel (programmatic dependent laun
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import cuda_capability_geq
 
 from crossrank.toolchain.cuda.cards import limits_of
 from crossrank.toolchain.cuda.jit import INTERPRETED, device_function
+from crossrank.toolchain.triton_private import cuda_capability_geq
 
 
 def early_start(tensor: Tensor) -> dict[str, bool]:

@@ -18,7 +18,7 @@ import torch
 
 from crossrank.errors import Error, PeerLostError
 from crossrank.launch import mps as mps_service
-from crossrank.launch import supervisor
+from crossrank.launch import pool_rank, supervisor
 from crossrank.launch.supervisor import GRACE_SECONDS
 from crossrank.runtime import devices
 from crossrank.runtime.connect.mesh import SET_UP
@@ -35,7 +35,6 @@ _START = (
     "sys.path[:] = job['path']; from crossrank.launch.pool_rank import main; main(job); os._exit(0)"
 )
 
-launcher: Connection | None = None  # in a rank of a pool
 _pools: "weakref.WeakSet[RankPool]" = weakref.WeakSet()
 
 
@@ -56,12 +55,6 @@ def launch(
         raise TypeError(f"fn must be callable, not {type(fn).__name__}")
     with RankPool(world_size, device=device, mps=mps, timeout=timeout) as pool:
         return pool.run(fn, *args)
-
-
-def emit(value: Any) -> None:
-    """In a rank of a pool: hand a value to the `on_event` of the run in progress."""
-    assert launcher is not None
-    launcher.send_bytes(cloudpickle.dumps(("event", value)))
 
 
 class RankPool:
@@ -203,8 +196,6 @@ class _Died(PeerLostError):
 
 
 def _fork(job: dict[str, Any], ours: list[Any]) -> Callable[[], object]:
-    from crossrank.launch import pool_rank
-
     def supervise() -> None:
         _close(*ours)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

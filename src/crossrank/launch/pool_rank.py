@@ -13,18 +13,28 @@ import cloudpickle
 import torch
 
 from crossrank.errors import Error
-from crossrank.launch import pool, supervisor
+from crossrank.launch import supervisor
 from crossrank.runtime import devices
 from crossrank.runtime.connect import launchers
-from crossrank.runtime.group import Group, close_all
-from crossrank.runtime.health import lifeline, watchdog
+from crossrank.runtime.group import close_all, form
+from crossrank.runtime.health import lifeline
 from crossrank.toolchain import target
+
+_launcher: Connection | None = None
+
+
+def emit(value: Any) -> None:
+    """In a rank of a pool: hand a value to the `on_event` of the run in progress."""
+    assert _launcher is not None
+    _launcher.send_bytes(cloudpickle.dumps(("event", value)))
 
 
 def main(job: dict[str, Any]) -> None:
     launchers.forget()
     target.triton_on_cpu = job["triton_on_cpu"]
     uses_gpu, channels = job["device"] != "cpu", job["channels"]
+    from crossrank.runtime.health import watchdog  # not at import, since it loads Numba
+
     watchdog.prepare()
     if uses_gpu or target.triton_on_cpu:
         import crossrank.runtime.cuda.link  # noqa: F401
@@ -33,13 +43,14 @@ def main(job: dict[str, Any]) -> None:
 
 
 def _be_rank(job: dict[str, Any], rank: int) -> None:
+    global _launcher
     for descriptor in job["channels"][:rank] + job["channels"][rank + 1 :]:
         os.close(descriptor)
     os.set_inheritable(job["channels"][rank], False)
     lifeline.hold(job["lifeline"])
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    pool.launcher = Connection(job["channels"][rank])
-    _serve(pool.launcher, rank, len(job["channels"]), torch.device(job["device"]), job["timeout"])
+    _launcher = Connection(job["channels"][rank])
+    _serve(_launcher, rank, len(job["channels"]), torch.device(job["device"]), job["timeout"])
 
 
 def _serve(launcher: Connection, rank: int, size: int, device: torch.device, timeout: float) -> None:
@@ -59,11 +70,11 @@ def _serve(launcher: Connection, rank: int, size: int, device: torch.device, tim
     group, result = None, None
     try:
         torch.seed()  # as in a process of its own, not a fork
-        group = Group._join(rank, size, devices.claim(device, rank), timeout, rendezvous)
+        group = form(rank, size, devices.claim(device, rank), timeout, rendezvous)
         while request := report(result):
             function, arguments = cloudpickle.loads(request)
             result = function(group, *arguments)
-            if not (group._health.closed or group._health.raised):
+            if not (group.internals.health.closed or group.internals.health.raised):
                 group.synchronize()
             lifeline.flush_output()
     except BaseException as error:
@@ -72,7 +83,7 @@ def _serve(launcher: Connection, rank: int, size: int, device: torch.device, tim
             launcher.send_bytes(_pack_exception(error, rank))
         finally:
             if group:
-                group._health.interrupt(f"its program, by {type(error).__name__}")
+                group.internals.health.interrupt(f"its program, by {type(error).__name__}")
     finally:
         with contextlib.suppress(Error):  # nobody is left to tell
             close_all()

@@ -4,15 +4,14 @@ FP8 codes are float16 patterns cut short, up to a power of two. So they pass thr
 conversions, and their bit work is done in 16-bit lanes, twice as many to a register as float32 has.
 """
 
-import functools
 import platform
 from typing import Any
 
 from llvmlite import ir
-from numba.core.registry import cpu_target
 
 from crossrank.numerics.formats import BFLOAT16, E4M3B15, E4M3FN, E4M3FNUZ, E5M2, FLOAT16, FLOAT32, FLOAT64, Format
 from crossrank.toolchain.cpu.vectors import F16, F32, F64, I8, I16, I32, Vector
+from crossrank.toolchain.numba_private import cpu_features
 
 
 def load(builder: Any, address: Any, format: Format, lanes: int, *, scaled: bool = True) -> Vector:
@@ -106,8 +105,6 @@ def _to_half(values: Vector) -> Vector:
     return (half.unless(values.is_nan(), 0x7E00) | values.bitcast(I32) >> 16 & 0x8000).trunc(I16)
 
 
-@functools.cache
 def _converts_half() -> bool:
     """Without the instructions, LLVM would call a library that Numba doesn't link."""
-    _, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return "+f16c" in features.split(",") or platform.machine() in ("aarch64", "arm64")
+    return "+f16c" in cpu_features() or platform.machine() in ("aarch64", "arm64")

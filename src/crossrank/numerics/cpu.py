@@ -5,39 +5,38 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from crossrank.numerics import codecs
 from crossrank.numerics.formats import FLOAT16, MAX_SOURCES, Rule
 from crossrank.toolchain.cpu.jit import jit
 from crossrank.toolchain.cpu.vectors import F32, F64, I8, I64, Vector
+from crossrank.toolchain.numba_private import C_CALLABLE, address_of, cgutils
 
 _SIGNATURE = types.void(*[types.int64] * 5)
 
 
+@functools.cache
 def fold_address(rule: Rule) -> int:
     """The address of `void fold(int64 dst, int64 srcs, int64 num_srcs, int64 count, int64 divisor)`.
 
     `srcs` points at 1 to 64 int64 addresses, each of `count` elements at any alignment. `dst` may equal any of them
     when the two formats have one size. Only `avg` reads `divisor`.
     """
-    result = _compile(rule)
-    return result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name)
+    return address_of(_define(rule), _SIGNATURE.args, as_c_function=True)
 
 
 @functools.cache
-def _compile(rule: Rule) -> Any:
+def _define(rule: Rule) -> Any:
     @intrinsic
     def emit(typing_context: Any, dst: Any, srcs: Any, num_srcs: Any, count: Any, divisor: Any) -> Any:
         return _SIGNATURE, lambda context, builder, signature, arguments: _emit_fold(builder, rule, *arguments)
 
-    @jit(variant=rule.code, no_cfunc_wrapper=False, no_cpython_wrapper=True, _nrt=False)
+    @jit(variant=rule.code, **C_CALLABLE)
     def fold(dst: int, srcs: int, num_srcs: int, count: int, divisor: int) -> None:
         emit(dst, srcs, num_srcs, count, divisor)
 
-    fold.compile(_SIGNATURE)
-    return fold.overloads[_SIGNATURE.args]
+    return fold
 
 
 def _emit_fold(builder: Any, rule: Rule, dst: Any, srcs: Any, num_srcs: Any, count: Any, divisor: Any) -> None:

@@ -6,9 +6,9 @@ which also serves GPUs that lack the instruction. FORMAT is a `Format.name` and 
 
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq
 
 from crossrank.toolchain.cuda.jit import INTERPRETED, device_function
+from crossrank.toolchain.triton_private import cuda_capability_geq
 
 
 @device_function

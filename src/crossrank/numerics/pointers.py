@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from crossrank.numerics import codecs
@@ -20,6 +19,7 @@ from crossrank.toolchain.cpu import tape
 from crossrank.toolchain.cpu.loops import over_vectors
 from crossrank.toolchain.cpu.simd import HAS_AVX512, LANES, as_vector, lanes_type
 from crossrank.toolchain.cpu.vectors import I8, I32, I64, Vector
+from crossrank.toolchain.numba_private import cgutils
 
 _KINDS = (FLOAT32, BFLOAT16, FLOAT16)
 _KIND_OF = {format.dtype: kind for kind, format in enumerate(_KINDS)}

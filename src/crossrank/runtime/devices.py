@@ -35,6 +35,12 @@ def claim(device: torch.device, local_rank: int) -> torch.device:
     return device
 
 
+def keep_current(device: torch.device) -> torch.device:
+    """For `cuda` with no index, the GPU that the program has chosen, if it already uses one."""
+    is_chosen = device == torch.device("cuda") and torch.cuda.is_initialized()
+    return torch.device("cuda", torch.cuda.current_device()) if is_chosen else device
+
+
 def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Makes a GPU this thread's current one for a while, for calls that take no device."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

@@ -38,7 +38,6 @@ class Island:
 
         self.members = topology.island_of(control.rank)
         self.rank, self.size, self.device = self.members.index(control.rank), len(self.members), device
-        self.uses_triton = device.type == "cuda" or target.triton_on_cpu
         host = next(host for host in topology.hosts if control.rank in host)
         self.crowding = cores.settle(topology.cards[control.rank], [topology.cards[rank] for rank in host])
         check_addresses(control, status.block_bytes(self.size), SET_UP)
@@ -104,7 +103,7 @@ class Island:
     def _link(self, memory: Memory, control: Control, topology: Topology, undo: contextlib.ExitStack) -> None:
         self.heap = Heap(memory, control, self.members, SET_UP)
         undo.callback(self.heap.close)
-        if self.uses_triton:
+        if target.uses_triton(self.device):
             from crossrank.runtime.cuda.link import CudaLink
 
             self.link = CudaLink(self.heap, self.health, self.device, topology, self.members)

@@ -40,7 +40,7 @@ def become(world, launcher):
     """The ranks take their places in reverse, to show that they read them."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    port = world._control.gather(port, "the port")[0]
+    port = world.internals.control.gather(port, "the port")[0]
     os.environ.update(variables(LAUNCHERS[launcher], r=2 - world.rank, job=os.getppid(), port=port))
 
 
@@ -76,7 +76,7 @@ def join_without(world, launcher, absent):
     if 2 - world.rank != absent:
         with pytest.raises(cr.StallError, match="set-up") as caught:
             cr.init("cpu", 0.7)
-        world._control.gather(None, "the end", [rank for rank in range(3) if 2 - rank != absent])
+        world.internals.control.gather(None, "the end", [rank for rank in range(3) if 2 - rank != absent])
         return caught.value.ranks
 
 

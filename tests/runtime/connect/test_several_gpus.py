@@ -54,7 +54,7 @@ def by_level(world, cases):
     seen = []
     for path, env in cases:
         with on_own_gpus(world, path, env=env if world.rank else {}) as group:
-            seen.append((group.transport(1 - world.rank), group._island.link.interconnect))
+            seen.append((group.transport(1 - world.rank), group.internals.island.link.interconnect))
     return seen
 
 
@@ -85,7 +85,7 @@ def examine_mixed_links(world):
     with on_own_gpus(world, lambda src, dst: "NVL" if src + dst == 1 else "PXB") as group:
         with contextlib.redirect_stdout(io.StringIO()) as output:
             doctor._section("", [*doctor._links(group), *doctor._group_advice(group)])
-        return output.getvalue(), group._topology.num_gpus(), group._topology.shares_a_gpu()
+        return output.getvalue(), group.internals.topology.num_gpus(), group.internals.topology.shares_a_gpu()
 
 
 @only_triton
@@ -142,7 +142,7 @@ def test_a_launch_goes_to_the_groups_device_and_leaves_the_threads_own(monkeypat
         current.pop()
 
     monkeypatch.setattr(torch.cuda, "device", device)
-    monkeypatch.setattr(link, "_current_device", lambda: current[-1])
+    monkeypatch.setattr(link, "current_device", lambda: current[-1])
     rank = link.CudaLink.__new__(link.CudaLink)
     rank.device, rank._index, rank.arguments = torch.device("cuda", 1), 1, ()
     rank.order, rank._block = mock.Mock(), SimpleNamespace(words=[0] * 64)

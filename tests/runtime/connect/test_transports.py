@@ -233,7 +233,7 @@ def over_nccl(world):
     """NCCL takes ranks with different host ids for different hosts, and then lets them share a GPU."""
     os.environ["NCCL_HOSTID"] = f"host{world.rank}"
     with fresh_group(world, env={"CROSSRANK_HOSTID": "ab"[world.rank]}) as group:
-        assert group._network.name == "NCCL"
+        assert group.internals.network.name == "NCCL"
         calls = CheckedCalls(group, 1 << 20)
         for kind in ["all_reduce, default", "all_to_all", "sendrecv", "dispatch and combine, high_throughput"] * 4:
             calls.make(kind)

@@ -46,7 +46,7 @@ def warm(group):
 
 
 def line_up(group):
-    group._control.gather(None, "line_up()")
+    group.internals.control.gather(None, "line_up()")
 
 
 def reducing(count, dtype=torch.float32, op="sum"):
@@ -114,7 +114,7 @@ def lose_a_rank(world, layout, victim, how):
     group = laid_out(world, layout)
     warm(group)
     x = ones(group, 1 << 21 if how == "in a call" else 8)
-    pids = world._control.gather(os.getpid(), "pids")
+    pids = world.internals.control.gather(os.getpid(), "pids")
     if group.rank == victim and how == "with a forked child":
         survivor = os.pidfd_open(pids[1])
         if os.fork() == 0:
@@ -210,7 +210,7 @@ def test_leaving_right_after_the_last_call_is_no_failure(backend, layout):
 def stall(world, layout, how):
     with laid_out(world, layout) as group:
         warm(group)  # with the long timeout, since it may compile
-    pids, timeout = world._control.gather(os.getpid(), "pids"), 1.5
+    pids, timeout = world.internals.control.gather(os.getpid(), "pids"), 1.5
     with laid_out(world, layout, timeout=timeout) as group:
         warm(group)
         if group.rank != 2:
@@ -236,14 +236,14 @@ def test_a_stalled_rank_is_named_with_the_call(backend, layout, how):
 
 
 def stop_while_data_moves(world):
-    pids, group = world._control.gather(os.getpid(), "pids"), laid_out(world, "net", timeout=1.5)
+    pids, group = world.internals.control.gather(os.getpid(), "pids"), laid_out(world, "net", timeout=1.5)
     if group.rank == 2:
-        group._network.agree("all_reduce(float32[8], op=sum, accum=float32)")
+        group.internals.network.agree("all_reduce(float32[8], op=sum, accum=float32)")
         os.kill(os.getpid(), signal.SIGSTOP)
         return
     with contextlib.ExitStack() as stack:
         stack.callback(os.kill, pids[2], signal.SIGCONT)
-        stack.callback(world._control.gather, None, "the waits' end", [0, 1, 3])
+        stack.callback(world.internals.control.gather, None, "the waits' end", [0, 1, 3])
         with raises_promptly(cr.StallError, group, 1.5) as caught:
             cr.all_reduce(ones(group), group)
         group.close()
@@ -260,7 +260,7 @@ def interrupt(world, layout, call):
     group = laid_out(world, layout)
     warm(group)
     if group.rank == 1 and call == "in Gloo":
-        group._network.agree("all_reduce(float32[8], op=sum, accum=float32)")
+        group.internals.network.agree("all_reduce(float32[8], op=sum, accum=float32)")
     if group.rank == 0:
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         with raises_promptly(KeyboardInterrupt, group, 0.2):

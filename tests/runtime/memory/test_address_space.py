@@ -58,7 +58,7 @@ def use_many_groups(group, limited):
         shared = [each.empty(1 << 16).fill_(number) for number, each in enumerate(groups)]
         for each, tensor in zip(groups, shared, strict=True):
             cr.all_reduce(tensor, each, algorithm="rsag_zero_copy")
-        taken = max(mapped_in_heap(each._island.heap, each.size) for each in groups)
+        taken = max(mapped_in_heap(each.internals.island.heap, each.size) for each in groups)
         groups[0].empty(512 * MIB, torch.uint8)[-1] = 1
         for each in groups:
             each.close()
@@ -107,7 +107,7 @@ def refused_reservation(group):
     before = mapped_bytes()
     with addresses_left(GIB) if group.rank == 1 else contextlib.nullcontext():
         with pytest.raises(MemoryError) as caught:
-            Heap(WholeRanges(2), group._control, [0, 1], "init()")
+            Heap(WholeRanges(2), group.internals.control, [0, 1], "init()")
     assert mapped_bytes() - before < 256 * MIB
     return str(caught.value)
 
@@ -142,7 +142,7 @@ def test_claims_dont_overlap_and_replace_no_mapping():
 def test_threads_dont_fill_the_address_space_with_malloc_arenas():
     program = """if True:
         import ctypes, os, threading
-        from crossrank.runtime import limits
+        from crossrank.runtime.resources import limits
         os.cpu_count = lambda: 64
         ctypes.CDLL(None).mallopt(-7, 512)  # M_ARENA_TEST: as many arenas as a host of 64 CPUs has
         limits.bound_malloc_arenas()

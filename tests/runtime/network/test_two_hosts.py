@@ -90,7 +90,7 @@ def choose_interfaces(world, hosts):
     for setting in ("", "WI", "^decoy,lo", "=wire"):
         os.environ["NCCL_SOCKET_IFNAME"] = setting
         with cr.init("cpu") as group:
-            assert cr.all_reduce(torch.ones(1), group) == 4 and group._control.interface.name == "wire"
+            assert cr.all_reduce(torch.ones(1), group) == 4 and group.internals.control.interface.name == "wire"
     os.environ["CROSSRANK_SOCKET_IFNAME"] = "decoy,wire"
     with pytest.raises(cr.Error) as caught:
         cr.init("cpu", 1.5)
@@ -104,18 +104,18 @@ def test_the_interface_is_the_way_to_the_other_host_unless_one_is_named(hosts):
 def cut_the_link(world, hosts, when):
     group, x = join(world, hosts, timeout=4), torch.zeros(1 << 22)
     cr.all_reduce(x, group)
-    exchange = group._network.exchange
+    exchange = group.internals.network.exchange
 
     def cut(*arguments):
         ip("-n", hosts[1], "link", "set", "wire", "down")
         return arguments and exchange(*arguments)
 
-    world._control.gather(None, "the first call")
+    world.internals.control.gather(None, "the first call")
     if group.rank == 3 and when == "between calls":
         cut()
     elif group.rank == 3:
-        group._network.exchange = cut
-    world._control.gather(None, "the cut")
+        group.internals.network.exchange = cut
+    world.internals.control.gather(None, "the cut")
     start = time.monotonic()
     with pytest.raises(cr.PeerLostError, match="lost its connection") as caught:
         cr.all_reduce(x, group)

@@ -57,10 +57,10 @@ def theirs(
 
 def conditions(group: Group) -> str:
     """What a reader must know of figures from CUDA ranks."""
-    if not hasattr(link := group._island.link, "num_blocks"):
+    if not hasattr(link := group.internals.island.link, "num_blocks"):
         return ""
     sharing = "The ranks share a GPU, so this shows the protocol's cost and not a link's. "
-    return f"{sharing * group._topology.shares_a_gpu()}In CUDA graphs, on at most {link.num_blocks} blocks a rank."
+    return f"{sharing * group.internals.topology.shares_a_gpu()}In CUDA graphs, on at most {link.num_blocks} blocks a rank."
 
 
 @functools.cache

@@ -28,7 +28,7 @@ def tables(group: Group, comm: Any, options: Options, update_rate: float) -> lis
 def crowded(group: Group, comm: Any, options: Options) -> Table:
     tensors = [torch.empty(1024)]
     candidates = {"ours": checked.ours(tensors, group), "Open MPI": _open_mpi(tensors, group, comm)}
-    num_cores = cores.usable_together(group._topology.cards)
+    num_cores = cores.usable_together(group.internals.topology.cards)
     row = Row.of("4 KiB", timing.compare(candidates, group, seconds=options.seconds))
     return Table(f"float32 all_reduce, {group.size} ranks on {num_cores} cores", [row])
 

@@ -4,6 +4,7 @@ import functools
 import os
 import statistics
 import time
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from crossrank.bench.peers import process_group
 from crossrank.bench.report import Row, Table, byte_size
 from crossrank.launch import mps
 from crossrank.runtime.group import Group
+from crossrank.toolchain import torch_private
 
 _SIZES = (4 << 10, 64 << 10, 1 << 20, 64 << 20)
 _WARM_CALLS, _HOST_CALLS = 100, 400  # fewer than the launch queue holds, so that the host never waits for the GPU
@@ -22,7 +24,7 @@ _WARM_CALLS, _HOST_CALLS = 100, 400  # fewer than the launch queue holds, so tha
 def tables(group: Group, options: Options) -> list[Table]:
     if group.size == 1:
         raise ValueError("PyTorch's symmetric memory needs at least 2 ranks")
-    if group._topology.shares_a_gpu() and not mps.is_running():
+    if group.internals.topology.shares_a_gpu() and not mps.is_running():
         raise ValueError("ranks that share a GPU take turns of about 2 ms unless they run under MPS: add --mps")
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     copy_rate = timing.gather(timing.copy_rate(group.device) if group.rank == 0 else None, group)[0]
@@ -31,15 +33,15 @@ def tables(group: Group, options: Options) -> list[Table]:
 
 
 def _compare(group: Group, options: Options, copy_rate: float) -> list[Table]:
-    from torch.distributed import _symmetric_memory
+    symmetric = torch_private.symmetric_memory()
 
-    sharing = group._topology.shares_a_gpu()
+    sharing = group.internals.topology.shares_a_gpu()
     # PyTorch's waits have no bound, and its 64 MiB all-reduce never ends when 8 ranks share a GPU.
     sizes = _SIZES[:2] if options.quick else _SIZES[:3] if group.size > 4 and sharing else _SIZES
     ours = checked.buffers(group, _SIZES[-1])
-    theirs = _symmetric_memory.empty(_SIZES[-1], dtype=torch.uint8, device=group.device)
-    peers = dist.distributed_c10d._get_default_group()
-    _symmetric_memory.rendezvous(theirs, peers)
+    theirs = symmetric.empty(_SIZES[-1], dtype=torch.uint8, device=group.device)
+    peers: Any = dist.group.WORLD
+    symmetric.rendezvous(theirs, peers)
     operators = {
         "one shot": torch.ops.symm_mem.one_shot_all_reduce,
         "two shot": torch.ops.symm_mem.two_shot_all_reduce_,

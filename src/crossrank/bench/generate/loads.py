@@ -28,4 +28,4 @@ def random_prompts(setup: Setup, count: int, length: int) -> list[list[int]]:
 def timed(llm: LLM, prompts: list[list[int]], num_steps: int) -> Usage:
     """A prefill, and this many decode steps."""
     llm.generate(prompts, 1 + num_steps, ignore_eos=True)
-    return llm._usage
+    return llm.internals.usage

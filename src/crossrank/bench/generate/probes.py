@@ -22,8 +22,8 @@ from crossrank.runtime.group import Group
 
 
 def call(llm: LLM, probe: Any, *args: Any) -> Any:
-    assert llm._ranks is not None
-    return llm._ranks.call(probe, *args)
+    assert llm.internals.ranks is not None
+    return llm.internals.ranks.call(probe, *args)
 
 
 def weight_bytes(group: Group, state: dict[str, Worker], report: Report) -> int:

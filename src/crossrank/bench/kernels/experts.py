@@ -11,6 +11,7 @@ from crossrank import kernels
 from crossrank.bench import Options
 from crossrank.bench.kernels.case import Case, normal, sizes
 from crossrank.kernels.experts import reference as experts_reference
+from crossrank.toolchain import torch_private
 
 HIDDEN, TOP_K = 2048, 8
 
@@ -55,8 +56,8 @@ def _grouped_mm_layer(w13: Tensor, w2: Tensor, x: Tensor, ids: Tensor, weights: 
     experts, slots = ids.flatten().sort()
     every_expert = torch.arange(len(w2), dtype=torch.int32, device=x.device)
     ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
-    gate, up = torch._grouped_mm(x[slots // TOP_K], w13.mT, ends).chunk(2, 1)
-    rows = torch._grouped_mm(torch.nn.functional.silu(gate) * up, w2.mT, ends)
+    gate, up = torch_private.grouped_mm(x[slots // TOP_K], w13.mT, ends).chunk(2, 1)
+    rows = torch_private.grouped_mm(torch.nn.functional.silu(gate) * up, w2.mT, ends)
     by_slot = torch.empty_like(rows).index_copy_(0, slots, rows).view(len(x), TOP_K, HIDDEN)
     return torch.bmm(weights.to(x.dtype)[:, None], by_slot)[:, 0]
 

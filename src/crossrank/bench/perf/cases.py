@@ -32,7 +32,7 @@ class Setting:
         return self.share(x, self.group.rank)
 
     def folded(self, inputs: Sequence[Pattern]) -> Pattern:
-        return Pattern.folded(inputs, self.rule, self.group._topology.hosts)
+        return Pattern.folded(inputs, self.rule, self.group.internals.topology.hosts)
 
 
 Expected = list[tuple[Tensor, Pattern]]

@@ -6,7 +6,7 @@ It has the least latency, and wins until the packets, twice the data to each pee
 import triton
 import triton.language as tl
 
-from crossrank.runtime.cuda import signals
+from crossrank.runtime.cuda import packets, signals
 from crossrank.runtime.cuda.machine import admit_next, await_previous
 from crossrank.runtime.cuda.words import fold_words, load_words, store_words
 from crossrank.toolchain.cuda.jit import device_function
@@ -32,8 +32,8 @@ def allpair_packet(
     ok, spacing = call.alive, (nbytes + 7) // 8 * 16
     for _ in range(num_rounds(nbytes, BLOCK)):
         for distance in tl.static_range(1, SIZE + 1):
-            inbox = signals.packets(call, signals.peer_at(call, distance)) + call.rank * spacing
-            signals.put_packets(call, inbox + index * 16, mine, ok & (index * 8 < nbytes))
+            inbox = packets.inbox(call, signals.peer_at(call, distance)) + call.rank * spacing
+            packets.put(call, inbox + index * 16, mine, ok & (index * 8 < nbytes))
         following = index + tl.num_programs(0) * BLOCK
         mine = load_words(src, following, nbytes, GRAIN)
         ok = reduce_inbox(call, dst, index, nbytes, blank, ok, SIZE, RULE, GRAIN)
@@ -50,7 +50,7 @@ def num_rounds(nbytes, WORDS: tl.constexpr):
 
 @device_function
 def reduce_inbox(call, dst, index, nbytes, blank, ok, SIZE: tl.constexpr, RULE: tl.constexpr, GRAIN: tl.constexpr):
-    inbox, spacing = signals.packets(call, call.rank) + index * 16, (nbytes + 7) // 8 * 16
-    words, ok = signals.collect(call, inbox, spacing, index * 8 < nbytes, ok, SIZE)
+    inbox, spacing = packets.inbox(call, call.rank) + index * 16, (nbytes + 7) // 8 * 16
+    words, ok = packets.collect(call, inbox, spacing, index * 8 < nbytes, ok, SIZE)
     store_words(dst, index, nbytes, tl.where(ok, fold_words(words, RULE), blank), GRAIN)
     return ok

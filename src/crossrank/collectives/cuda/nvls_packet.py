@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from crossrank.collectives.cuda.allpair_packet import num_rounds, reduce_inbox
-from crossrank.runtime.cuda import signals
+from crossrank.runtime.cuda import packets, signals
 from crossrank.runtime.cuda.machine import admit_next, await_previous
 from crossrank.runtime.cuda.words import load_words
 
@@ -30,10 +30,10 @@ def nvls_packet(
     await_previous()
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     call = signals.enter(link, signature)
-    ok, inbox = call.alive, everyone + signals.packet_offset(call) + call.rank * ((nbytes + 7) // 8 * 16)
+    ok, inbox = call.alive, everyone + packets.inbox_offset(call) + call.rank * ((nbytes + 7) // 8 * 16)
     for _ in range(num_rounds(nbytes, BLOCK)):
         mine = load_words(src, index, nbytes, GRAIN)
-        signals.multicast_packets(call, inbox + index * 16, mine, ok & (index * 8 < nbytes))
+        packets.put_everywhere(call, inbox + index * 16, mine, ok & (index * 8 < nbytes))
         ok = reduce_inbox(call, dst, index, nbytes, blank, ok, SIZE, RULE, GRAIN)
         index += tl.num_programs(0) * BLOCK
     admit_next()

@@ -6,7 +6,7 @@ It needs no fence, and each rank sends four times the data whatever the number o
 import triton
 import triton.language as tl
 
-from crossrank.runtime.cuda import layout, signals
+from crossrank.runtime.cuda import layout, packets, signals
 from crossrank.runtime.cuda.machine import admit_next, await_previous
 from crossrank.runtime.cuda.words import fold_words, load_words, store_words
 
@@ -36,15 +36,15 @@ def packet(
             tiles += (load_words(src, index + signals.peer_at(call, turn + 1) * BLOCK, nbytes, GRAIN),)
         # Whole groups travel, padded with zeros, so that no mask differs by rank.
         for turn in tl.static_range(SIZE):
-            theirs = signals.packets(call, signals.peer_at(call, turn + 1))
-            signals.put_packets(call, theirs + inbox + call.rank * spacing, tiles[turn], ok & (within >= 0))
-        tiles, ok = signals.collect(call, signals.packets(call, call.rank) + inbox, spacing, within >= 0, ok, SIZE)
+            theirs = packets.inbox(call, signals.peer_at(call, turn + 1))
+            packets.put(call, theirs + inbox + call.rank * spacing, tiles[turn], ok & (within >= 0))
+        tiles, ok = packets.collect(call, packets.inbox(call, call.rank) + inbox, spacing, within >= 0, ok, SIZE)
         result = fold_words(tiles, RULE)
         inbox += layout.PACKET_BYTES // 2
         for turn in tl.static_range(SIZE):
-            theirs = signals.packets(call, signals.peer_at(call, turn + 1))
-            signals.put_packets(call, theirs + inbox + call.rank * spacing, result, ok & (within >= 0))
-        tiles, ok = signals.collect(call, signals.packets(call, call.rank) + inbox, spacing, within >= 0, ok, SIZE)
+            theirs = packets.inbox(call, signals.peer_at(call, turn + 1))
+            packets.put(call, theirs + inbox + call.rank * spacing, result, ok & (within >= 0))
+        tiles, ok = packets.collect(call, packets.inbox(call, call.rank) + inbox, spacing, within >= 0, ok, SIZE)
         for peer in tl.static_range(SIZE):
             store_words(dst, index + peer * BLOCK, nbytes, tl.where(ok, tiles[peer], blank), GRAIN)
     admit_next()

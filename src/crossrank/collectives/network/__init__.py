@@ -19,7 +19,7 @@ def prepare(group: Group, call: AllReduce | Exchange | Transfer) -> Plan:
 
 
 def _collective(group: Group, call: AllReduce | Exchange) -> Plan:
-    network, health, counts = group._network, group._health, None
+    network, health, counts = group.internals.network, group.internals.health, None
     assert network is not None
     if isinstance(call, AllReduce):
         if call.algorithm == "nvls_packet":

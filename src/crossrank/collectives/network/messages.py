@@ -2,24 +2,24 @@
 
 from torch import Tensor
 
-from crossrank.collectives import plans
+from crossrank.collectives import on_island
 from crossrank.collectives.calls import Message, Plan, Transfer
 from crossrank.runtime.group import Group
 
 
 def transfer(group: Group, call: Transfer) -> Plan:
-    network, island = group._network, group._island
+    network, island = group.internals.network, group.internals.island
     assert network is not None
 
-    def on_island(message: Message | None) -> Message | None:
+    def if_near(message: Message | None) -> Message | None:
         return (
             message._replace(peer=island.members.index(message.peer))
             if message and message.peer in island.members
             else None
         )
 
-    local = Transfer(call.dtype, on_island(call.send), on_island(call.receive))
-    within = plans.within(island, local) if local.send or local.receive else None
+    local = Transfer(call.dtype, if_near(call.send), if_near(call.receive))
+    within = on_island.prepare(island, local) if local.send or local.receive else None
     remote = []  # a lane, what it carries, and whether that is the output
     if call.send and not local.send:
         remote.append((network.lanes[group.rank, call.send.peer], _contents(call.send), False))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from crossrank.collectives import plans
+from crossrank.collectives import on_island
 from crossrank.collectives.calls import NOTHING, Exchange, Piece, Plan
 from crossrank.collectives.network import shuffle
 from crossrank.collectives.network.shuffle import Move
@@ -12,14 +12,14 @@ from crossrank.runtime.group import Group
 
 
 def all_gather(group: Group, call: Exchange) -> Plan:
-    nbytes, islands = call.sends[0].nbytes, group._topology.islands
+    nbytes, islands = call.sends[0].nbytes, group.internals.topology.islands
     # For each rank, the ranks of other islands whose blocks it fetches and passes on.
     fetches = {
         rank: [peer for peer in range(group.size) if peer not in island][i :: len(island)]
         for island in islands
         for i, rank in enumerate(island)
     }
-    members = group._island.members
+    members = group.internals.island.members
 
     def cross(src: int, dst: int) -> Move:
         is_needed = src in fetches[dst] or (src in members and dst in members)
@@ -46,8 +46,8 @@ def all_gather(group: Group, call: Exchange) -> Plan:
 
 def broadcast(group: Group, call: Exchange) -> Plan:
     """The root's island is served last by the root, and each other island by its first rank."""
-    root, whole, members = call.root, Move(0, 0, call.longest or 0), group._island.members
-    firsts = {island[0] for island in group._topology.islands if root not in island}
+    root, whole, members = call.root, Move(0, 0, call.longest or 0), group.internals.island.members
+    firsts = {island[0] for island in group.internals.topology.islands if root not in island}
     source = root if root in members else members[0]
 
     def cross(src: int, dst: int) -> Move:
@@ -59,7 +59,7 @@ def broadcast(group: Group, call: Exchange) -> Plan:
         sends = tuple(piece if group.rank == source != member else NOTHING for member in members)
         receives = tuple(piece if group.rank != source == member else NOTHING for member in members)
         pass_on = replace(call, sends=sends, receives=receives, root=members.index(source))
-        steps.append(plans.within(group._island, pass_on))
+        steps.append(on_island.prepare(group.internals.island, pass_on))
 
     def run(x: Tensor, out: Tensor) -> None:
         for step in steps:
@@ -70,7 +70,7 @@ def broadcast(group: Group, call: Exchange) -> Plan:
 
 def direct(group: Group, call: Exchange) -> Plan:
     """Every piece has one receiver, and goes straight there."""
-    if call.root is not None and call.root not in group._island.members:
+    if call.root is not None and call.root not in group.internals.island.members:
         call = replace(call, longest=0)
     step = shuffle.of_pieces(group, call)
 

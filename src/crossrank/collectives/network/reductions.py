@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from crossrank.collectives import plans
+from crossrank.collectives import on_island
 from crossrank.collectives.calls import AllReduce, Exchange, Piece, Plan
 from crossrank.collectives.network import shuffle
 from crossrank.collectives.network.shuffle import Move
@@ -25,7 +25,7 @@ _ALIGNMENT = 16  # elements
 
 def all_reduce(group: Group, call: AllReduce) -> Plan:
     rule, count = call.rule, call.nbytes // call.rule.src.itemsize
-    teams, wire = _teams(group), rule.accum if len(group._topology.hosts) > 1 else rule.src
+    teams, wire = _teams(group), rule.accum if len(group.internals.topology.hosts) > 1 else rule.src
     held, whole = _slices(teams, count), dict.fromkeys(range(group.size), range(count))
     one_shot = count * wire.itemsize * (len(teams) - 1) <= _ONE_SHOT_BYTES or (len(teams) == 2 and wire is rule.dst)
     # In this order, what a rank folds lies within what it holds wherever the hosts are of one size.
@@ -61,11 +61,11 @@ def reduce_or_scatter(group: Group, call: Exchange) -> Plan:
 
 def _reduce_to(group: Group, text: str, rule: Rule, count: int, owned: Spans) -> Plan:
     """Leaves the result for the elements that a rank owns in its output."""
-    teams, hosts = _teams(group), group._topology.hosts
+    teams, hosts = _teams(group), group.internals.topology.hosts
     held = _slices(teams, count)
     if len(hosts) == 1:
         return _fold_step(group, text, rule, held, owned, lambda rank: teams)
-    across, island = _fold_step(group, text, rule.final(), held, owned, lambda rank: teams), group._island
+    across, island = _fold_step(group, text, rule.final(), held, owned, lambda rank: teams), group.internals.island
     if rule.accum is rule.src and island.members in hosts:
         if island.size == 1:
             return across
@@ -73,7 +73,7 @@ def _reduce_to(group: Group, text: str, rule: Rule, count: int, owned: Spans) ->
         sends = tuple(Piece(held[member].start * size, len(held[member]) * size) for member in island.members)
         receives, longest = (Piece(0, sends[island.rank].nbytes),) * island.size, max(each.nbytes for each in sends)
         scatter = Exchange("reduce_scatter", text, rule.src.dtype, sends, receives, longest, rule.partial())
-        within = plans.within(island, scatter)
+        within = on_island.prepare(island, scatter)
     else:
         ranks_of = {rank: [[peer] for peer in host] for host in hosts for rank in host}
         whole = dict.fromkeys(range(group.size), range(count))
@@ -134,14 +134,14 @@ def _scratch(group: Group, name: str, nbytes: int) -> Tensor:
     """On the CPU it is kept between calls, since touching new pages costs more than folding them."""
     if group.device.type == "cuda" or nbytes > _MOST_KEPT_BYTES:
         return torch.empty(nbytes, dtype=torch.uint8, device=group.device)
-    if len(group._state.get(key := (__name__, name), ())) <= nbytes:
-        group._state[key] = torch.empty(nbytes + 1, dtype=torch.uint8, device=group.device)
-    kept: Tensor = group._state[key]
+    if len(group.internals.state.get(key := (__name__, name), ())) <= nbytes:
+        group.internals.state[key] = torch.empty(nbytes + 1, dtype=torch.uint8, device=group.device)
+    kept: Tensor = group.internals.state[key]
     return kept[:nbytes]
 
 
 def _teams(group: Group) -> list[list[int]]:
-    hosts = group._topology.hosts
+    hosts = group.internals.topology.hosts
     return hosts if len(hosts) > 1 else [[rank] for rank in range(group.size)]
 
 

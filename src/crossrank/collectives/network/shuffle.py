@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from crossrank.collectives import plans
+from crossrank.collectives import on_island
 from crossrank.collectives.calls import NOTHING, Exchange, Piece, Plan
 from crossrank.runtime.group import Group
 
@@ -23,7 +23,7 @@ class Move(NamedTuple):
 
 def of_pieces(group: Group, call: Exchange) -> Plan:
     """A plan on tensors of bytes. `longest` may be 0 only if no two ranks of this island have anything to exchange."""
-    network, island = group._network, group._island
+    network, island = group.internals.network, group.internals.island
     assert network is not None
     remote = [peer for peer in range(group.size) if peer not in island.members]
     sends = [(peer, _as_slice(call.sends[peer])) for peer in remote if call.sends[peer].nbytes]
@@ -37,7 +37,7 @@ def of_pieces(group: Group, call: Exchange) -> Plan:
     within: Plan = copy_own
     if island.size > 1 and call.longest != 0:
         ours = (tuple(pieces[member] for member in island.members) for pieces in (call.sends, call.receives))
-        within = plans.within(island, replace(call, sends=next(ours), receives=next(ours)))
+        within = on_island.prepare(island, replace(call, sends=next(ours), receives=next(ours)))
 
     def run(src: Tensor, dst: Tensor) -> None:
         network.exchange([(p, src[at]) for p, at in sends], [(p, dst[at]) for p, at in receives], call.text)
@@ -52,7 +52,7 @@ def of_moves(group: Group, text: str, dtype: torch.dtype, move: Callable[[int, i
     def pieces(moves: Sequence[Move], side: int) -> tuple[Piece, ...]:
         return tuple(Piece(each[side], each.nbytes) if each.nbytes else NOTHING for each in moves)
 
-    members, peers = group._island.members, range(group.size)
+    members, peers = group.internals.island.members, range(group.size)
     local = [(src, each) for src, dst in itertools.permutations(members, 2) if (each := move(src, dst)).nbytes]
     one_source = len({(src, each.src_offset, each.nbytes) for src, each in local}) == len({src for src, _ in local})
     longest = max(move(src, dst).nbytes for src in members for dst in members) if local else 0

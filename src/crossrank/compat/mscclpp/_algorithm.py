@@ -63,13 +63,13 @@ class Algorithm:
         for value, kind in (comm, Communicator), (dtype, DataType), (op, ReduceOp), (accum_dtype, DataType):
             if not isinstance(value, kind):
                 raise TypeError(f"expected a {kind.__name__}, not {value!r}")
-        group, format, accum = comm._group, dtype.value, accum_dtype.value
+        group, format, accum = comm.group, dtype.value, accum_dtype.value
         if accum not in formats.accumulators(format):
             raise ValueError(f"{dtype.name} can't accumulate in {accum_dtype.name}")
         if input_size != output_size:
             raise ValueError(f"input_size and output_size must be equal, not {input_size} and {output_size}")
         x, out = (_tensor(address, input_size, format, group.device) for address in (input_buffer, output_buffer))
-        with group._on_stream(stream):
+        with group.internals.on_stream(stream):
             collectives.all_reduce(
                 x,
                 group,

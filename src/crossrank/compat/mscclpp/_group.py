@@ -21,7 +21,7 @@ class Communicator:
     """
 
     def __init__(self, group: Group) -> None:
-        self._group = group
+        self.group = group
         weakref.finalize(self, _dropped.append, group).atexit = False
 
 
@@ -40,8 +40,8 @@ class CommGroup:
 
     def barrier(self) -> None:
         """Wait on the host until every rank has called this."""
-        collectives.barrier(self.communicator._group)
-        self.communicator._group.synchronize()
+        collectives.barrier(self.communicator.group)
+        self.communicator.group.synchronize()
 
 
 def GpuBuffer(shape: int | Sequence[int], dtype: Any = float) -> Any:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from crossrank.compat.nccl_ep._types import ncclUniqueId
 from crossrank.runtime.connect import addresses, rendezvous
-from crossrank.runtime.group import Group, check_settings
+from crossrank.runtime.group import Group, check_settings, form
 
 _TIMEOUT = 600.0
 _servers: dict[str, dist.Store] = {}  # by job, in the process that made the id
@@ -40,4 +40,4 @@ def join(size: int, unique_id: ncclUniqueId, rank: int) -> Group:
         meeting = rendezvous.through_store(dist.PrefixStore(words[0], store), rank, size, _TIMEOUT)
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     with meeting as meet:
-        return Group._join(rank, size, device, _TIMEOUT, meet)
+        return form(rank, size, device, _TIMEOUT, meet)

@@ -12,7 +12,7 @@ from crossrank.collectives import all_reduce
 from crossrank.compat._memory import bytes_at
 from crossrank.compat.nccl_ep import _types as t
 from crossrank.ep import Batch, ExpertParallel
-from crossrank.ep.placement import local_experts
+from crossrank.ep.placement import Placement
 from crossrank.runtime.group import Group
 
 Tagged = dict[int, Tensor]
@@ -143,7 +143,7 @@ class EpHandle:
         ids = self._ids.long()
         chosen = ids.new_zeros(len(ids), count + 1)
         chosen.scatter_add_(1, ids.where((ids >= 0) & (ids < count), count), torch.ones_like(ids))
-        runs = (local_experts(count, rank, group.size) for rank in range(group.size))
+        runs = map(Placement(count, group.size).experts_of, range(group.size))
         tokens = torch.stack([chosen[:, run.start : run.stop].any(1).sum() for run in runs])
         return all_reduce(torch.cat([chosen[:, :count].sum(0), tokens]).int(), group)
 

@@ -186,4 +186,4 @@ def _by_tag(pointers: Any, count: int) -> Tagged:
 
 
 def _on(stream: Any, owner: EpGroup) -> contextlib.AbstractContextManager[Any]:
-    return owner.group._on_stream(_number(stream))
+    return owner.group.internals.on_stream(_number(stream))

@@ -15,7 +15,7 @@ from types import ModuleType
 
 from torch import Tensor
 
-from crossrank.toolchain.target import uses_triton
+from crossrank.toolchain import target
 
 DRAW_BITS = 31
 MASS_OF_BEST = 2.0**30
@@ -49,14 +49,9 @@ class Sampling:
 
     def choose(self, logits: Tensor, logit_scale: float, draws: Tensor, slots: Tensor, tokens: Tensor) -> None:
         """Sets tokens[slots[i]] from row i of the float32 logits · logit_scale, or to -1 if that row has overflowed."""
-        device = _implementation("cuda" if uses_triton(logits) else "cpu")
+        device = target.implementation(__name__, logits.device)
         if self.greedy:
             device.choose_best(logits, slots, tokens)
         else:
             sharpness = min(max(logit_scale / self.temperature, 1e-30), 1e30)
             device.sample(logits, sharpness, max(float(self.top_p), 1e-30), draws, slots, tokens)
-
-
-@functools.cache
-def _implementation(name: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{name}")

@@ -16,10 +16,10 @@ from crossrank.toolchain.cpu import tape, threads
 from crossrank.toolchain.cpu.tape import address
 
 
-class CpuExchange(IslandExchange):
+class DeviceExchange(IslandExchange):
     def __init__(self, group: Group, settings: Settings, max_tokens: int, totals: Totals) -> None:
         super().__init__(group, settings, max_tokens, totals)
-        self._link: int = group._island.link.address  # type: ignore[union-attr]
+        self._link: int = group.internals.island.link.address  # type: ignore[union-attr]
         pointers = self._link, self.placement.data_ptr(), self.serial.data_ptr(), self.load.data_ptr()
         self._words = [context.words(lane, settings, *pointers) for lane in self.lanes]
         self._contexts = [ctypes.addressof(words) for words in self._words]
@@ -97,10 +97,10 @@ class CpuExchange(IslandExchange):
         return threads.num_parts(num_tokens * settings.num_terms(routing.num_slots) * settings.hidden)
 
     def _refuse_id(self, ids: Any, status: int) -> None:
-        self.group._health.fail(RoutingError(self.bad_id.format(int(ids.flatten()[status - 1]))))
+        self.group.internals.health.fail(RoutingError(self.bad_id.format(int(ids.flatten()[status - 1]))))
 
     def _refuse_batch(self, job: Dispatch | Combine, status: int) -> None:
-        health = self.group._health
+        health = self.group.internals.health
         if status == context.LANE_TAKEN:
             health.fail(RoutingError(LANE_TAKEN.format(self.group.rank)))
         if status > 0:

@@ -16,12 +16,12 @@ from crossrank.runtime.group import Group
 _NOTHING = (0, 0)
 
 
-class CudaExchange(IslandExchange):
+class DeviceExchange(IslandExchange):
     def __init__(self, group: Group, settings: Settings, max_tokens: int, totals: Totals) -> None:
         super().__init__(group, settings, max_tokens, totals)
-        self._link: Any = group._island.link
+        self._link: Any = group.internals.island.link
         self._launches = Launches(self._link, settings, max_tokens)
-        sign = functools.partial(group._island.sign, for_good=True)
+        sign = functools.partial(group.internals.island.sign, for_good=True)
         self._constants = self.placement.data_ptr(), self.serial.data_ptr(), settings.num_experts, sign(self.bad_id)
         self._taken = sign(LANE_TAKEN)
         self._limits: dict[int, tuple[int, int]] = {}
@@ -96,7 +96,10 @@ class CudaExchange(IslandExchange):
     def _limit(self, job: Dispatch | Combine) -> tuple[int, int]:
         """The rows that a job's tensor has, and the signature of the message for needing more."""
         if job.limit not in self._limits:
-            self._limits[job.limit] = job.limit, self.group._island.sign(self.overflow(job.limit), for_good=True)
+            self._limits[job.limit] = (
+                job.limit,
+                self.group.internals.island.sign(self.overflow(job.limit), for_good=True),
+            )
         return self._limits[job.limit]
 
     def _run(self, launch: Any, job: Dispatch | Combine, *arguments: Any) -> None:

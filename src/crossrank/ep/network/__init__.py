@@ -36,7 +36,7 @@ def _on_host(method: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
     def run(exchange: "NetworkExchange", job: Dispatch | Combine) -> None:
         call = exchange.describe(job)
         exchange.network.refuse_capture(call)
-        with exchange.group._health.guard(call), torch.inference_mode():
+        with exchange.group.internals.health.guard(call), torch.inference_mode():
             method(exchange, job)
 
     return functools.wraps(method)(lambda exchange, job: tape.call(run, exchange, job))
@@ -46,11 +46,11 @@ class NetworkExchange(Exchange):
     """A routing's `sent` holds this rank's own ids, from which the ranks can always rebuild a batch's routes."""
 
     def __init__(self, group: Group, settings: Settings, max_tokens: int, totals: Totals) -> None:
-        assert group._network is not None
+        assert group.internals.network is not None
         super().__init__(group, settings, max_tokens, totals)
-        self.network = group._network
+        self.network = group.internals.network
         self.network.agree(settings.description)
-        self._serials = group._state.setdefault(NetworkExchange, itertools.count(1))
+        self._serials = group.internals.state.setdefault(NetworkExchange, itertools.count(1))
         self.nbytes, self.name = 0, f"exchange {next(self._serials)} across islands"
         settings.check_indexable(max_tokens, self.nbytes)
         self._routes: dict[int, Routes] = {}  # by serial
@@ -66,7 +66,9 @@ class NetworkExchange(Exchange):
 
     def describe(self, job: Dispatch | Combine) -> str:
         if job.signature not in self._calls:
-            self._calls[job.signature] = self.group._health.block.describe(self.group._island.rank, job.signature)
+            self._calls[job.signature] = self.group.internals.health.block.describe(
+                self.group.internals.island.rank, job.signature
+            )
         return self._calls[job.signature]
 
     @_on_host

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from crossrank.collectives import all_to_all
-from crossrank.ep.placement import placement_table
 from crossrank.ep.settings import Settings
 from crossrank.runtime.group import Group
 from crossrank.runtime.health.status import MAX_RANKS
@@ -42,8 +41,8 @@ class Hop:
 class Routes:
     def __init__(self, group: Group, settings: Settings, ids: Numbers, num_sent: list[int], limit: int) -> None:
         """`ids` is [tokens, K]. `limit` is an expert's capacity, if the layout is padded."""
-        rank, hosts = group.rank, group._topology.hosts
-        table = np.array([*placement_table(settings.num_experts, group.size), -1])
+        rank, hosts = group.rank, group.internals.topology.hosts
+        table = np.array([*settings.placement.table(), -1])
         self.first = sum(num_sent[:rank])  # this rank's first token
         source, homes = np.repeat(np.arange(group.size), num_sent), table[ids]
         holder = np.where(homes < 0, -1, homes % MAX_RANKS)

@@ -1,6 +1,6 @@
 """A few rows in one shot: every rank sends its partial result to every peer as packets, and each folds them all.
 
-Each rank's inbox is `signals.packets`, with one equal slice for each source, which that source alone writes. A block
+Each rank's inbox is `packets.inbox`, with one equal slice for each source, which that source alone writes. A block
 collects only places like those that it has already sent, so it waits only for its twins. Every packet
 sent is read. The half in use is free because a peer that has posted the last call has ended the one before it. There
 is no fence: a packet carries its own proof of arrival. Ranks that disagree may scatter packets anywhere in the inbox,
@@ -12,7 +12,7 @@ import triton.language as tl
 
 from crossrank.fused.cuda.blocks import multiply, spoil_unless, store_tile
 from crossrank.numerics.cuda import narrow, widen
-from crossrank.runtime.cuda import signals
+from crossrank.runtime.cuda import packets, signals
 from crossrank.runtime.cuda.machine import admit_next, await_previous, pointer
 from crossrank.toolchain.cuda.jit import device_function
 
@@ -34,8 +34,8 @@ def product_in_packets(link, signature, a, b, out, m, n, k, F: tl.constexpr):
             place = call.rank * spacing + (tile * tile_words + index) * 16
             _send(call, place, words, ok & (index < tile_words), F.num_ranks)
         if tile >= grid:
-            inbox = signals.packets(call, call.rank) + ((tile - grid) * tile_words + index) * 16
-            terms, ok = signals.collect(call, inbox, spacing, index < tile_words, ok, F.num_ranks, previous)
+            inbox = packets.inbox(call, call.rank) + ((tile - grid) * tile_words + index) * 16
+            terms, ok = packets.collect(call, inbox, spacing, index < tile_words, ok, F.num_ranks, previous)
             if tile >= num_tiles:
                 admit_next()
             word, lane = index[:, None], tl.arange(0, F.word_lanes)[None, :]
@@ -66,8 +66,8 @@ def norm_in_packets(link, signature, x, residual, weight, normed, total, num_row
         sent = (row < num_rows) & (word < F.row_words)
         _send(call, call.rank * spacing + place, words, ok & sent, F.num_ranks)
         before, mine = _load_rows(residual, row, num_rows, column, F), _load_rows(x, row + stride, num_rows, column, F)
-        inbox = signals.packets(call, call.rank) + place
-        terms, ok = signals.collect(call, inbox, spacing, sent, ok, F.num_ranks, words)
+        inbox = packets.inbox(call, call.rank) + place
+        terms, ok = packets.collect(call, inbox, spacing, sent, ok, F.num_ranks, words)
         if first + stride >= num_rows:
             admit_next()
         summed = tl.where(ok, widen(narrow(_fold(terms, F.dtype), F.dtype)), float("nan"))
@@ -92,7 +92,7 @@ def _load_rows(address, row, num_rows, column, F: tl.constexpr):
 @device_function
 def _send(call, place, words, mask, SIZE: tl.constexpr):
     for distance in tl.static_range(1, SIZE):
-        signals.put_packets(call, signals.packets(call, signals.peer_at(call, distance)) + place, words, mask)
+        packets.put(call, packets.inbox(call, signals.peer_at(call, distance)) + place, words, mask)
 
 
 @device_function

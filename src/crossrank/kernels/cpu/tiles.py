@@ -12,7 +12,6 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from crossrank.kernels.cpu import mixed
@@ -20,6 +19,7 @@ from crossrank.numerics.pointers import Place, lowering
 from crossrank.toolchain.cpu.loops import Carried, over_vectors, steps
 from crossrank.toolchain.cpu.simd import FLOATS, HAS_AVX512, HAS_BF16_DOT, LANES, registers, shuffle, sum_of_lanes
 from crossrank.toolchain.cpu.vectors import F32, I32, I64, Vector
+from crossrank.toolchain.numba_private import cgutils
 
 # As many sums as hide the latency of two multiply-add units and still leave registers for the operands.
 TILE_ROWS, _TILE_VECTORS = (8, 2) if HAS_AVX512 else (4, 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from crossrank import kernels
 from crossrank.ep import ExpertParallel, ExpertParallelMoE
-from crossrank.ep.placement import local_experts
+from crossrank.ep.placement import Placement
 from crossrank.models.batch import DECODE_PADDING, Batch, Capacity
 from crossrank.models.loading.config import Config
 from crossrank.models.loading.swiglu import keep_stacked, stored_experts, stored_mlp
@@ -105,7 +105,7 @@ def load_experts(
         shared = stored_mlp(weights, f"{name}.shared_expert", hidden, shared_width).split(width)
         gate_rows += [weights.stored(f"{name}.shared_expert_gate.weight", 1, hidden)] * len(shared)
     gate, columns = weights.keep(*gate_rows), shard.columns(width)
-    own = local_experts(count, shard.rank, shard.size) if shard.parallel == "data" else range(count)
+    own = Placement(count, shard.size).experts_of(shard.rank) if shard.parallel == "data" else range(count)
     experts = stored_experts(weights, name, hidden, width, count, own)
     if shard.parallel == "tensor":
         w13, w2 = keep_stacked(weights, experts + shared, hidden, columns)

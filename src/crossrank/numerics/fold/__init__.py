@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from crossrank.numerics.formats import MAX_SOURCES, Rule
-from crossrank.toolchain.target import uses_triton
+from crossrank.toolchain import target
 
 
 def fold(tensors: Sequence[torch.Tensor], out: torch.Tensor, rule: Rule, divisor: int | None = None) -> torch.Tensor:
@@ -24,6 +24,5 @@ def fold(tensors: Sequence[torch.Tensor], out: torch.Tensor, rule: Rule, divisor
         if x.numel() != out.numel() or x.device != out.device or not x.is_contiguous():
             raise ValueError("a fold takes contiguous tensors of one length on one device")
     if out.numel():
-        backend = importlib.import_module(".cuda" if uses_triton(out) else ".cpu", __name__)
-        backend.fold(tensors, out, rule, divisor or len(tensors))
+        target.implementation(__name__, out.device).fold(tensors, out, rule, divisor or len(tensors))
     return out

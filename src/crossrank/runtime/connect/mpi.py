@@ -8,7 +8,7 @@ import numpy as np
 
 from crossrank.runtime import devices
 from crossrank.runtime.connect.mesh import SET_UP
-from crossrank.runtime.group import Group
+from crossrank.runtime.group import Group, form
 from crossrank.runtime.health import failures
 
 
@@ -31,4 +31,4 @@ def join_communicator(comm: Any, device: devices.DeviceLike, timeout: float = 60
         wait(comm.Iallgather(padded, texts))
         return [json.loads(row.tobytes()) for row in texts]
 
-    return Group._join(rank, size, devices.claim(devices.resolve(device), rank), timeout, rendezvous)
+    return form(rank, size, devices.claim(devices.resolve(device), rank), timeout, rendezvous)

@@ -17,10 +17,10 @@ from crossrank.runtime.health import status
 from crossrank.runtime.health.monitor import Health
 from crossrank.runtime.memory.heap import Heap
 from crossrank.toolchain.cuda.launch import Launch
+from crossrank.toolchain.torch_private import current_device, current_raw_stream
 
 _INTERPRETED_BLOCKS = 2
 _SPIN_SECONDS = 0.02
-_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 
 
 @triton.jit
@@ -47,7 +47,7 @@ class StreamOrder:
         """The current stream, which now follows the last one."""
         if self._index is None:
             return 0
-        raw: int = torch._C._cuda_getCurrentRawStream(self._index)
+        raw: int = current_raw_stream(self._index)
         if raw != self._raw:
             stream = torch.cuda.current_stream(self._device)
             # A capture can't depend on work outside it; torch.cuda.graph waits for the device before it begins.
@@ -92,7 +92,7 @@ class CudaLink:
 
     def run(self, launch: Launch, signature: int, *arguments: Any) -> None:
         """Launch `kernel(link, signature, *arguments)` on the current stream, after this rank's earlier calls."""
-        if self._block.words[status.ABORT] or self._index is None or _current_device() != self._index:
+        if self._block.words[status.ABORT] or self._index is None or current_device() != self._index:
             self.start(self.order.next(), launch, signature, *arguments)
         else:
             launch.start(self.order.next(), self.arguments, signature, *arguments)
@@ -123,7 +123,7 @@ class CudaLink:
         """Launch outside the sequence of calls."""
         if self._block.words[status.ABORT]:
             self.health.check()
-        if self._index is None or _current_device() == self._index:
+        if self._index is None or current_device() == self._index:
             launch.start(stream, self.arguments, signature, *arguments)
         else:
             with devices.current(self.device):

@@ -7,10 +7,10 @@ import time
 
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq
 
 from crossrank.toolchain import target
 from crossrank.toolchain.cuda.jit import INTERPRETED, device_function
+from crossrank.toolchain.triton_private import cuda_capability_geq
 
 if target.INTERPRETED:
 

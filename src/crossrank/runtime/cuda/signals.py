@@ -1,9 +1,11 @@
-"""All synchronisation between ranks in Triton kernels: calls, steps, flags, packets and bounded waits.
+"""Synchronisation between ranks in Triton kernels: calls, steps, flags and bounded waits.
+
+`packets` adds small messages that need no flag.
 
 A kernel's first two arguments are the `link` and `signature` that `CudaLink.run` passes. Each of its blocks does:
 
     call = enter(link, signature)       # and the first block posts the call's header to every rank
-    ok = agree(call, call.alive)        # all ranks have made this call; `collect` does the same while it reads packets
+    ok = agree(call, call.alive)        # all ranks have made this call; `packets.collect` does the same as it reads
     ... any number of steps: write to stage(call, peer, step), then ok = meet(call, step, ok), then read ...
     leave(call)                         # and write NaN, 0 or -1 to the outputs unless ok
 
@@ -27,7 +29,6 @@ from crossrank.runtime.cuda.machine import (
     load_acquire,
     load_pair,
     load_relaxed,
-    multicast,
     pause,
     pointer,
     store_pair,
@@ -78,7 +79,7 @@ def enter(link, signature, first=0, second=0, third=0):
         if number & (layout.WIPE_PERIOD - 2) == 0:
             _wipe_idle_packets(call)
         tag = (number << status.SIGNATURE_BITS) + tl.zeros_like(peers)
-        headers = window(call, peers) + _header(call, call.rank)
+        headers = window(call, peers) + header(call, call.rank)
         store_pair(headers, tag | signature, tag | first, peers < call.size)
         store_pair(headers + 16, tag | second, tag | third, peers < call.size)
     return call
@@ -142,7 +143,7 @@ def agree_alike(call, ok, first, second):
 @device_function
 def extra(call, peer, INDEX: tl.constexpr, mask=None):
     """What `peer`, a scalar or a masked tensor, passed to `enter` for this rank."""
-    return tl.load(words_at(window(call, call.rank) + _header(call, peer)) + (1 + INDEX), mask) & _PAYLOAD
+    return tl.load(words_at(window(call, call.rank) + header(call, peer)) + (1 + INDEX), mask) & _PAYLOAD
 
 
 @device_function
@@ -211,70 +212,6 @@ def wait(call, addresses, value, writers, mask, ok):
 
 
 @device_function
-def packets(call, peer):
-    """The address of the PACKET_BYTES in which a rank receives this call's packets. They hold nothing else."""
-    return window(call, peer) + packet_offset(call)
-
-
-@device_function
-def packet_offset(call):
-    return layout.PACKETS + (call.number & 1) * layout.PACKET_BYTES
-
-
-@device_function
-def put_packets(call, addresses, words, mask):
-    """Send int64 words, each as two packets in 16 bytes. The receiver must read every packet that is sent."""
-    tag = _packet_tag(call)
-    store_pair(addresses, _low_half(words) | tag, _low_half(words >> 32) | tag, mask)
-
-
-@device_function
-def multicast_packets(call, addresses, words, mask):
-    tag = _packet_tag(call)
-    multicast(addresses, _low_half(words) | tag, mask)
-    multicast(addresses + 8, _low_half(words >> 32) | tag, mask)
-
-
-@device_function
-def collect(call, addresses, spacing, mask, ok, SIZE: tl.constexpr, own=None):
-    """Wait for the packets of every rank, `spacing` bytes apart, and agree in the same polls.
-
-    Returns a tuple of each rank's words, and ok. `addresses` is 1-D, with 64 elements or more and one for each thread.
-    A rank that gives its `own` words has sent itself none.
-    """
-    peers = tl.arange(0, addresses.shape[0])
-    words, awaited = (), ()
-    for source in tl.static_range(SIZE):
-        words += (tl.zeros_like(addresses),)
-        awaited += (mask & ((call.rank != source) | (own is None)),)
-    late, watch = call.size * 0, new_watch()
-    while ok & (late < SIZE):
-        theirs = load_relaxed(window(call, call.rank) + _header(call, peers), peers < SIZE)
-        pairs, seen = (), ()
-        for peer in tl.static_range(SIZE):
-            pairs += (load_pair(addresses + peer * spacing, awaited[peer]),)
-        # This load never runs and gives 0, but whatever uses it must follow the loads above. Otherwise the assembler
-        # checks each packet before it loads the next, and a poll takes a round trip for each.
-        zero = load_relaxed(call.base, call.size < 0)
-        tag = (_packet_tag(call) >> 32 | zero).to(tl.int32)
-        missing = tl.where(theirs == (_own_header(call) | zero), SIZE, peers)
-        for peer in tl.static_range(SIZE):
-            word, absent = _unpack(pairs[peer], tag)
-            missing = tl.where(absent & awaited[peer], peer, missing)
-            seen += (word,)
-        words = seen
-        late = tl.min(missing, 0)
-        if late < SIZE:
-            ok, watch = keep_waiting(call, late, watch)
-    if own is not None:
-        joined = ()
-        for source in tl.static_range(SIZE):
-            joined += (tl.where(call.rank == source, own, words[source]),)
-        words = joined
-    return words, ok
-
-
-@device_function
 def new_watch():
     """What a wait carries from poll to poll: the polls made, its start, a rank seen gone, and whether it has warned."""
     zero = tl.full([], 0, tl.int32)
@@ -322,7 +259,7 @@ def _is_alive(local):
 @device_function
 def _await_headers(call, ok, awaited, EXTRAS: tl.constexpr, own_first, own_second):
     peers = lanes()
-    member, headers = awaited & (peers < call.size), window(call, call.rank) + _header(call, peers)
+    member, headers = awaited & (peers < call.size), window(call, call.rank) + header(call, peers)
     late, watch = call.size * 0, new_watch()
     while ok & (late < call.size):
         posted, alike = peers >= 0, peers >= 0
@@ -331,7 +268,7 @@ def _await_headers(call, ok, awaited, EXTRAS: tl.constexpr, own_first, own_secon
             second, third = load_pair(headers + 16, member)
             posted = _is_current(call, first) & _is_current(call, second) & _is_current(call, third)
             alike = ((first & _PAYLOAD) == own_first) & ((second & _PAYLOAD) == own_second)
-        posted &= load_acquire(headers, member) == _own_header(call)
+        posted &= load_acquire(headers, member) == own_header(call)
         late = tl.min(tl.where(member, tl.where(posted, call.size + alike, peers), call.size + 1), 0)
         if late < call.size:
             ok, watch = keep_waiting(call, late, watch)
@@ -349,7 +286,7 @@ def _look(call, late, start, suspect, warned):
     # A peer may leave right after its last signal, so it is lost only if that is absent after it was seen gone.
     gone = load_acquire(block + (status.DEPARTED + peers) * 8, member) != 0
     aborted = load_acquire(block + status.ABORT * 8 + peers * 0, peers == 0) != 0
-    theirs = load_acquire(window(call, call.rank) + _header(call, peers), member)
+    theirs = load_acquire(window(call, call.rank) + header(call, peers), member)
     in_call = member & (call.number != 0)
     absent = in_call & ~_is_current(call, theirs)
     lost = _as_set(absent & gone | (peers == late) & (late == suspect))
@@ -357,7 +294,7 @@ def _look(call, late, start, suspect, warned):
     # The threads' clocks differ, so what they say passes through the reduction too.
     verdicts = tl.where((now - start > status.LONG_WAIT_NS) & (peers == 0), 1, 0)
     verdicts = tl.where((now - start > tl.load(words_at(call.local + layout.TIMEOUT_NS))) & (peers == 0), 2, verdicts)
-    verdicts = tl.where(in_call & (awaited == 0) & (theirs != _own_header(call)), 3, verdicts)
+    verdicts = tl.where(in_call & (awaited == 0) & (theirs != own_header(call)), 3, verdicts)
     found = tl.max(tl.where(aborted, 4, verdicts), 0)
     suspect = tl.max(tl.where(gone & (peers == late), late, -1), 0)
     awaited = tl.where(awaited == 0, tl.full([], 1, tl.int64) << late, awaited)
@@ -399,12 +336,12 @@ def _abort(call):
 
 
 @device_function
-def _header(call, source):
+def header(call, source):
     return layout.HEADERS + ((call.number & 1) * layout.MAX_RANKS + source) * layout.HEADER_BYTES
 
 
 @device_function
-def _own_header(call):
+def own_header(call):
     return (call.number << status.SIGNATURE_BITS) | call.signature
 
 
@@ -412,24 +349,6 @@ def _own_header(call):
 def _is_current(call, word):
     """Every call rewrites all words of its half's headers, so 16 bits of its number tell new from old."""
     return (word >> status.SIGNATURE_BITS).to(tl.int16) == call.number.to(tl.int16)
-
-
-@device_function
-def _low_half(words):
-    return words.to(tl.uint32).to(tl.int64)
-
-
-@device_function
-def _packet_tag(call):
-    """The upper half of a packet. It is never 0, and returns only after 2^31 calls."""
-    return (call.number | (tl.full([], 1, tl.int64) << 31)) << 32
-
-
-@device_function
-def _unpack(pair, tag):
-    """The word in two packets, and whether either lacks the tag."""
-    low, high = pair
-    return _low_half(low) | (high << 32), ((low >> 32).to(tl.int32) != tag) | ((high >> 32).to(tl.int32) != tag)
 
 
 @device_function

@@ -10,6 +10,8 @@ from typing import NoReturn
 
 import torch
 
+from crossrank.toolchain import torch_private
+
 _VARIABLE = "CROSSRANK_LIFELINE"
 _LINGER_SECONDS = 0.3  # for waits to see the abort word, and the program its error
 
@@ -48,7 +50,7 @@ def leave(code: int) -> NoReturn:
         flush_output()
         if torch.cuda.is_initialized():
             for index in range(torch.cuda.device_count()):
-                if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+                if torch_private.has_context(index):
                     torch.cuda.synchronize(index)
     finally:
         os._exit(code)

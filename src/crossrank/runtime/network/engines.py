@@ -20,6 +20,7 @@ from crossrank.runtime import settings
 from crossrank.runtime.connect.addresses import Interface
 from crossrank.runtime.connect.control import Control
 from crossrank.runtime.connect.mesh import SET_UP
+from crossrank.toolchain import torch_private
 
 Pieces = list[tuple[int, torch.Tensor]]  # peers and contiguous tensors; those for one peer keep their order
 
@@ -86,10 +87,9 @@ class Gloo:
 
     def connect(self) -> None:
         kind: Any = dist.ProcessGroupGloo
-        options = kind._Options()
         with _new_threads_never_preempt():
-            options._devices = [kind.create_device(hostname=self._address, lazy_init=False)]
-        options._threads, options._timeout = 1, datetime.timedelta(seconds=max(self._control.timeout, 1))
+            device = kind.create_device(hostname=self._address, lazy_init=False)
+        options = torch_private.gloo_options(device, datetime.timedelta(seconds=max(self._control.timeout, 1)))
         self._group = kind(self._store, self._control.rank, self._control.size, options)
 
     def move(self, transfer: Transfer) -> None:
@@ -135,8 +135,7 @@ class Nccl:
         with settings.environment(TORCH_NCCL_BLOCKING_WAIT="1", TORCH_NCCL_ASYNC_ERROR_HANDLING="0"):
             for channel, members in [(0, self._everyone), *((1, pair) for pair in pairs)]:
                 self._stores.append(store := ControlStore(control, f"nccl {channel} {members}", list(members)))
-                options = dist.ProcessGroupNCCL.Options()
-                options._timeout = _FOREVER
+                options = torch_private.nccl_options(_FOREVER)
                 group = dist.ProcessGroupNCCL(store, members.index(control.rank), len(members), options)
                 self._groups[channel, members] = group
         _open.add(self)
@@ -150,12 +149,14 @@ class Nccl:
             members = (rank, transfer.sends[0][0]) if transfer.sends else (transfer.receives[0][0], rank)
         group = self._groups[transfer.channel, members]
         self._connect(group)
-        with torch.cuda.stream(transfer.stream):
-            group._start_coalescing()
+
+        def post_all() -> None:
             for post, pieces in ((group.recv, transfer.receives), (group.send, transfer.sends)):
                 for peer, tensor in pieces:
                     post([tensor], members.index(peer), 0)
-            work = group._end_coalescing()
+
+        with torch.cuda.stream(transfer.stream):
+            work = torch_private.coalesced(group, post_all)
             while not work.is_completed():
                 time.sleep(0)
             work.wait(_FOREVER)

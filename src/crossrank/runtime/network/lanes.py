@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -10,12 +10,19 @@ from crossrank.errors import Error, MismatchError
 from crossrank.runtime.connect.control import POLL_SECONDS, Control
 from crossrank.runtime.health import failures
 from crossrank.runtime.health.monitor import Health
-
-if TYPE_CHECKING:
-    from crossrank.runtime.network.link import Network
+from crossrank.runtime.network.engines import Pieces
+from crossrank.runtime.network.workers import Workers
 
 CHANNEL = 1
 _MOST_COPIES, _MOST_COPIED_BYTES = 8, 512 << 10
+
+
+class Carrier(Protocol):
+    """What a lane needs of the network."""
+
+    workers: Workers
+
+    def exchange(self, sends: Pieces, receives: Pieces, call: str, channel: int) -> None: ...
 
 
 class _Message(NamedTuple):
@@ -27,7 +34,7 @@ class _Message(NamedTuple):
 class Lane:
     """The messages from `src` to `dst`, one of which is this rank. A worker moves them in order."""
 
-    def __init__(self, network: "Network", control: Control, health: Health, src: int, dst: int) -> None:
+    def __init__(self, network: Carrier, control: Control, health: Health, src: int, dst: int) -> None:
         self._network, self._control, self._health, self._src, self._dst = network, control, health, src, dst
         self._sending, self._peer, self._channel = src == control.rank, src + dst - control.rank, f"{src} to {dst}"
         self._messages: collections.deque[_Message] = collections.deque()

@@ -7,7 +7,6 @@ that save different signatures at once can leave its index pointing at the wrong
 import contextlib
 import functools
 import os
-import pickle
 import re
 import sys
 from collections.abc import Callable
@@ -15,10 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core.compiler import CompileResult
-from numba.core.serialize import dumps
 
 from crossrank.toolchain.cache import cache_folder, compile_lock, digest
+from crossrank.toolchain.numba_private import StoredCode
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 _IMPORT = re.compile(r"^from crossrank([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
@@ -35,49 +33,39 @@ def jit(function: Callable[..., Any] | None = None, /, *, variant: object = None
         # Siblings compiled in different processes would otherwise share one symbol name.
         function.__qualname__ += "_" + digest(repr(variant).encode())
     dispatcher = numba.njit(function, **{"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, **options})
-    cache = dispatcher._cache = _DiskCache(function)
+    files = _Files(function)
+    StoredCode(files.name, files.read, files.write).serve(dispatcher)
     compile_unlocked = dispatcher.compile
 
     def compile_once(signature: Any) -> Any:
-        with compile_lock(cache.name):
+        with compile_lock(files.name):
             return compile_unlocked(signature)
 
     dispatcher.compile = compile_once
     return dispatcher
 
 
-class _DiskCache:
-    """One file for each function, source version, signature and processor. Without a writable folder it is empty."""
+class _Files:
+    """One file for each function, source version, signature and processor. Without a writable folder there are none."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = f"{function.__module__}.{function.__qualname__}".replace("<locals>.", "")
         self._source = Path(function.__code__.co_filename).resolve()
 
-    @property
-    def cache_path(self) -> Path:
-        return cache_folder() / f"numba-{numba.__version__}-{sys.implementation.cache_tag}"
+    def read(self, key: str) -> bytes:
+        return self._file(key).read_bytes()
 
-    def _file(self, signature: Any, codegen: Any) -> Path:
-        key = repr((_source_digest(self._source), str(signature), codegen.magic_tuple()))
-        return self.cache_path / f"{self.name}-{digest(key.encode())}"
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
-        try:
-            payload = pickle.loads(self._file(signature, context.codegen()).read_bytes())
-        except (OSError, EOFError, pickle.UnpicklingError):
-            return None
-        return CompileResult._rebuild(context, *payload)
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        if result.library.has_dynamic_globals:
-            raise TypeError(f"{self.name} holds an address of this process, so it can't be cached")
-        file = self._file(signature, result.codegen)
+    def write(self, key: str, code: bytes) -> None:
+        file = self._file(key)
         partial = file.with_name(f"{file.name}.{os.getpid()}")
         with contextlib.suppress(OSError):
             file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            partial.write_bytes(dumps(result._reduce()))
+            partial.write_bytes(code)
             partial.replace(file)
+
+    def _file(self, key: str) -> Path:
+        folder = cache_folder() / f"numba-{numba.__version__}-{sys.implementation.cache_tag}"
+        return folder / f"{self.name}-{digest((_source_digest(self._source) + key).encode())}"
 
 
 @functools.cache

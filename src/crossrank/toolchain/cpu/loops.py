@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from crossrank.toolchain.cpu.simd import LANES
 from crossrank.toolchain.cpu.vectors import I64, Vector
+from crossrank.toolchain.numba_private import cgutils
 
 
 class Carried:

@@ -12,13 +12,12 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.core.dispatcher import Dispatcher
 from numba.extending import intrinsic
 
-from crossrank.numerics.pointers import int64s
 from crossrank.toolchain.cpu.jit import jit
 from crossrank.toolchain.cpu.vectors import F64, I8, I32, I64
+from crossrank.toolchain.numba_private import cgutils
 
 _MAX_INTEGERS, _MAX_FLOATS = 40, 8
 # A call's description: the function's address, then its integers, then its floats.
@@ -84,13 +83,22 @@ def _call(typing_context: Any, description: Any) -> Any:
     return types.int64(types.int64), lower
 
 
+@intrinsic
+def _store(typing_context: Any, address: Any, value: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store(arguments[1], builder.inttoptr(arguments[0], I64.as_pointer()))
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64), lower
+
+
 @jit
 def run_until_status(descriptions: int, start: int, end: int, status_address: int) -> int:
     """Make calls in order. Returns the index of the first with a status other than 0, or `end`."""
     for index in range(start, end):
         status = _call(descriptions + index * _WORDS * 8)
         if status:
-            int64s(status_address)[0] = status
+            _store(status_address, status)
             return index
     return end
 

@@ -11,14 +11,14 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from crossrank.toolchain.cpu.vectors import F32, I32, Vector
+from crossrank.toolchain.numba_private import cpu_features
 
 LANES = 16
 FLOATS = ir.VectorType(F32, LANES)
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+_FEATURES = cpu_features()
 HAS_AVX512 = "+avx512bw" in _FEATURES and "+avx512vl" in _FEATURES
 HAS_BF16_DOT = HAS_AVX512 and "+avx512bf16" in _FEATURES
 

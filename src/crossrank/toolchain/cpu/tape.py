@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from crossrank.toolchain.torch_private import DispatchMode, tree_leaves, writes_an_argument
 
 _IDLE_SCRATCH_BYTES = 64 << 20  # larger scratch is given back once calls no longer need it
 
@@ -152,12 +152,8 @@ def _noting_on(tape: Tape | None) -> Iterator[None]:
         _current.tape = previous
 
 
-class _TorchOperations(TorchDispatchMode):
+class _TorchOperations(DispatchMode):
     """Notes what PyTorch computes between launches, such as a dense copy of a strided input."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True imports Dynamo, which takes over a second
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tape, kwargs = _current.tape, kwargs or {}
@@ -169,7 +165,7 @@ class _TorchOperations(TorchDispatchMode):
 
 
 def _computes(func: Any, args: Any, result: Any) -> bool:
-    if func._schema.is_mutable:
+    if writes_an_argument(func):
         return torch.Tag.inplace_view not in func.tags
     if "empty" in func.__name__:
         return False

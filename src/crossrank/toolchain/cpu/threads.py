@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from crossrank.toolchain import torch_private
 from crossrank.toolchain.cpu import tape
 
 _WORK_FOR_A_PART = 1 << 15  # about 3 µs, which is what waking a spinning thread costs
@@ -40,7 +41,7 @@ def run(kernel: Any, num_parts: int, *numbers: float) -> None:
 @functools.cache
 def _openmp() -> Any:
     """The OpenMP runtime that PyTorch is linked to, if any. LLVM's and Intel's have GNU's entry points too."""
-    library = ctypes.CDLL(torch._C.__file__)
+    library = ctypes.CDLL(torch_private.native_library())
     return library if hasattr(library, "GOMP_parallel") and hasattr(library, "omp_pause_resource_all") else None
 
 

@@ -11,17 +11,16 @@ from typing import Any
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 
-from crossrank.toolchain import target
+from crossrank.toolchain import target, triton_private
 from crossrank.toolchain.cache import compile_lock
 from crossrank.toolchain.cuda import context
+from crossrank.toolchain.triton_private import Binary
 
 TRITON_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 _ANY_INT64 = (1 << 40) + 1  # too large for int32 and not a multiple of 16, so Triton assumes nothing of it
-_HIDDEN_ARGUMENTS = 4  # room for the scratch pointers that Triton appends, which stay null
 _EARLY_START = ctypes.create_string_buffer(struct.pack("qq", 6, 1), 72)  # programmatic stream serialization
 _STREAM_AT, _ARGUMENTS_AT = 32, 56  # in a CUlaunchConfig, and behind it
 
@@ -37,10 +36,8 @@ class Launch:
         self._options = tuple({"num_warps": num_warps, "enable_fp_fusion": False, **constants}.items())
         self.start: Callable[..., None] = self._interpret if target.INTERPRETED else self._load_and_start
 
-    def compile(self, *arguments: Any) -> Any:
-        return _compile(
-            self._kernel, self._options, _blur(arguments), triton.runtime.driver.active.get_current_device()
-        )
+    def compile(self, *arguments: Any) -> Binary:
+        return _compile(self._kernel, self._options, _blur(arguments), triton_private.current_device())
 
     def load(self, *arguments: Any) -> None:
         """On the current device, which the link makes its own."""
@@ -57,30 +54,30 @@ class Launch:
 
 
 @functools.cache
-def _compile(kernel: Any, options: tuple[Any, ...], arguments: tuple[Any, ...], device: int) -> Any:
+def _compile(kernel: Any, options: tuple[Any, ...], arguments: tuple[Any, ...], device: int) -> Binary:
     with compile_lock(kernel.__module__, kernel.__name__, options, arguments):
-        return kernel.warmup(*arguments, grid=(1,), **dict(options))
+        return triton_private.compile_kernel(kernel, arguments, dict(options))
 
 
-def _starter(compiled: Any, num_blocks: int, example: tuple[Any, ...]) -> Callable[..., None]:
-    metadata, device = compiled.metadata, triton.runtime.driver.active.get_current_device()
-    if metadata.global_scratch_size or getattr(metadata, "profile_scratch_size", 0):
+def _starter(compiled: Binary, num_blocks: int, example: tuple[Any, ...]) -> Callable[..., None]:
+    device = triton_private.current_device()
+    if compiled.needs_scratch:
         raise ValueError(f"{compiled.name} needs scratch from Triton, which a Launch can't give it")
-    function = ctypes.c_void_p(context.load_function(compiled.kernel, compiled.name, metadata.shared, device))
+    function = ctypes.c_void_p(context.load_function(compiled.cubin, compiled.name, compiled.shared_bytes, device))
     kinds = ["f4x" if isinstance(value, float) else "q" for value in _flatten(example)]
-    num_slots = len(kinds) + _HIDDEN_ARGUMENTS
-    config = ctypes.create_string_buffer(_ARGUMENTS_AT + 8 * num_slots)
-    struct.pack_into("7I", config, 0, num_blocks, 1, 1, 32 * metadata.num_warps, 1, 1, metadata.shared)
-    slots = (ctypes.c_void_p * num_slots)(*(ctypes.addressof(config) + _ARGUMENTS_AT + 8 * i for i in range(num_slots)))
+    count = len(kinds) + triton_private.NUM_HIDDEN_ARGUMENTS  # which stay null
+    config = ctypes.create_string_buffer(_ARGUMENTS_AT + 8 * count)
+    struct.pack_into("7I", config, 0, num_blocks, 1, 1, 32 * compiled.num_warps, 1, 1, compiled.shared_bytes)
+    pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(config) + _ARGUMENTS_AT + 8 * i for i in range(count)))
     pack, launch = struct.Struct("=QQQ" + "".join(kinds)).pack_into, _driver().cuLaunchKernelEx
-    attributes, num_attributes = ctypes.addressof(_EARLY_START), int(metadata.launch_pdl)
+    attributes, num_attributes = ctypes.addressof(_EARLY_START), int(compiled.starts_early)
     nested = any(isinstance(value, tuple) for value in example[1:])
 
     def start(stream: int, link: tuple[int, ...], *rest: Any) -> None:
         pack(config, _STREAM_AT, stream, attributes, num_attributes, *link, *(_flatten(rest) if nested else rest))
-        if launch(config, function, slots, None):
+        if launch(config, function, pointers, None):
             context.adopt(device)  # a new thread has none
-            if code := launch(config, function, slots, None):
+            if code := launch(config, function, pointers, None):
                 raise RuntimeError(f"launching {compiled.name} failed with CUDA error {code}")
 
     return start
@@ -106,9 +103,4 @@ def _blur(value: Any) -> Any:
 
 
 def _as_tensor(value: Any) -> Any:
-    from triton.runtime.interpreter import TensorHandle
-
-    if isinstance(value, tuple):
-        return tuple(map(_as_tensor, value))
-    kind, dtype = (np.float32, tl.float32) if isinstance(value, float) else (np.int64, tl.int64)
-    return tl.tensor(TensorHandle(np.array([value], kind), dtype), dtype)
+    return tuple(map(_as_tensor, value)) if isinstance(value, tuple) else triton_private.interpreted_scalar(value)

@@ -1,0 +1,87 @@
+"""Everything that crossrank uses of PyTorch beyond its public interface. `test_private.py` checks each."""
+
+import datetime
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._dynamo.guards import TensorGuards
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+
+_C: Any = torch._C
+
+# These three are in every eager call, where their public forms cost microseconds. A CPU build lacks the first two.
+current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
+current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+num_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+
+# Unlike `torch.compiler.disable`, this imports Dynamo only when the function is called.
+outside_dynamo = torch._disable_dynamo
+
+
+def has_context(index: int) -> bool:
+    return bool(_C._cuda_hasPrimaryContext(index))
+
+
+def guard_like(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """One native check that tensors have these ones' class, dtype, device, shape, strides, flags and dispatch modes."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def native_library() -> str:
+    """The path of a library that is linked to PyTorch's own dependencies."""
+    return str(_C.__file__)
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees each of PyTorch's operations, in `__torch_dispatch__`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True imports Dynamo, which takes over a second
+
+
+def writes_an_argument(operation: Any) -> bool:
+    return bool(operation._schema.is_mutable)
+
+
+def store_of(group: "dist.ProcessGroup") -> dist.Store:
+    try:
+        return dist.distributed_c10d._get_process_group_store(group)
+    except KeyError:
+        raise ValueError("torch.distributed doesn't know this group; it may have been destroyed") from None
+
+
+def gloo_options(device: object, timeout: datetime.timedelta) -> Any:
+    """For a group with one device and one thread."""
+    kind: Any = dist.ProcessGroupGloo
+    options = kind._Options()
+    options._devices, options._threads, options._timeout = [device], 1, timeout
+    return options
+
+
+def nccl_options(timeout: datetime.timedelta) -> Any:
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return options
+
+
+def coalesced(backend: Any, post: Callable[[], None]) -> Any:
+    """The one piece of work for all the sends and receives that `post` makes on a backend."""
+    backend._start_coalescing()
+    post()
+    return backend._end_coalescing()
+
+
+def grouped_mm(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """A peer in the benchmarks."""
+    return torch._grouped_mm(a, b, ends)
+
+
+def symmetric_memory() -> Any:
+    """A peer in the benchmarks."""
+    from torch.distributed import _symmetric_memory
+
+    return _symmetric_memory

@@ -1,0 +1,41 @@
+"""Everything that crossrank uses of Triton beyond `triton.jit` and `triton.language`. `test_private.py` checks each."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq as cuda_capability_geq
+
+NUM_HIDDEN_ARGUMENTS = 4  # at most: pointers to scratch, which Triton appends to a kernel's own
+
+
+class Binary(NamedTuple):
+    """What the driver needs to launch a compiled kernel."""
+
+    name: str
+    cubin: bytes
+    shared_bytes: int
+    num_warps: int
+    starts_early: bool
+    needs_scratch: bool
+
+
+def current_device() -> int:
+    return int(triton.runtime.driver.active.get_current_device())
+
+
+def compile_kernel(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Binary:
+    """For the current device, without a launch."""
+    compiled = kernel.warmup(*arguments, grid=(1,), **options)
+    facts = compiled.metadata
+    needs_scratch = bool(facts.global_scratch_size or facts.profile_scratch_size)
+    return Binary(compiled.name, compiled.kernel, facts.shared, facts.num_warps, facts.launch_pdl, needs_scratch)
+
+
+def interpreted_scalar(value: float) -> Any:
+    """An int64 or a float32 for the interpreter, which by itself would choose an int's type by its size."""
+    from triton.runtime.interpreter import TensorHandle
+
+    kind, dtype = (np.float32, tl.float32) if isinstance(value, float) else (np.int64, tl.int64)
+    return tl.tensor(TensorHandle(np.array([value], kind), dtype), dtype)
