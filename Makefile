@@ -2,11 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-all test-newest check-pins lint
+.PHONY: demo quick test test-all test-newest check-pins lint
 
 demo: .venv/models.installed
 	$(BIN)/crossrank generate ibm-granite/granite-3.1-1b-a400m-instruct --ranks 2 \
 		--prompt "Explain in two sentences what a mixture-of-experts model is."
+
+quick: .venv/test.installed
+	$(BIN)/python scripts/quick.py
 
 test: .venv/test.installed
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
@@ -31,6 +34,7 @@ lint: .venv/lint.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/check_structure.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -33,6 +33,7 @@ def public_signatures():
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             yield path + (signature(value) if inspect.isfunction(value) else "")
             for member, item in vars(value).items() if inspect.isclass(value) else ():
+                item = item.__func__ if isinstance(item, staticmethod | classmethod) else item
                 constructs = member == "__init__" and name not in NOT_CONSTRUCTED
                 if (constructs or not member.startswith("_")) and inspect.isfunction(item):
                     yield f"{path}.{member}{signature(item)}"

@@ -6,7 +6,7 @@ import pytest
 from crossrank.cli import prompt_file
 from crossrank.cli.prompt_file import PromptFile
 
-TEXTS = ["一二三", "Grüße, мир 🙂", "one\u2028line", '{"json": "as text"}']
+TEXTS = ["Grüße, мир 🙂", "一二三", "one\u2028line", '{"json": "as text"}']
 RECORDS = [
     {"id": 7, "prompt": "two\nlines 世界 "},
     {"prompt": [1, 2]},
@@ -68,9 +68,12 @@ def test_a_zero_byte_beside_a_line_end_doesnt_make_utf_16(tmp_path, line):
         read(tmp_path, "a.txt", b"first\nsecond\n" + line)
 
 
-@pytest.mark.parametrize("text", ["你好", "上海的天气", "мир"])
-def test_utf_16_without_a_mark_or_any_ascii(tmp_path, text):
-    assert read(tmp_path, "a.txt", f"{text}\n".encode("utf-16-le")) == [{"prompt": text}]
+@pytest.mark.parametrize("text", ["你好", "上海的天气", "一二三", "мир"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_in_another_script_needs_its_mark(tmp_path, text, encoding):
+    assert read(tmp_path, "a.txt", f"\ufeff{text}\n".encode(encoding)) == [{"prompt": text}]
+    with pytest.raises(ValueError, match="save it as UTF-8, or with a byte-order mark"):
+        read(tmp_path, "a.txt", f"{text}\n".encode(encoding))
 
 
 def test_a_file_without_prompts(tmp_path):

@@ -8,9 +8,9 @@ PROBABILITIES = torch.tensor([0.1, 0.5, 0.0, 0.15, 0.25])
 
 
 def choose(sampling, logits, draws, device, logit_scale=1.0):
-    slots = torch.arange(len(logits), dtype=torch.int32).flip(0)
+    seats = torch.arange(len(logits), dtype=torch.int32).flip(0)
     tokens = torch.full([len(logits) + 1], -7, dtype=torch.int32, device=device)
-    sampling.choose(logits.to(device), logit_scale, draws.int().to(device), slots.to(device), tokens)
+    sampling.choose(logits.to(device), logit_scale, draws.int().to(device), seats.to(device), tokens)
     assert tokens[-1] == -7
     return tokens[:-1].flip(0).long().cpu()
 

@@ -20,7 +20,7 @@ def expected_tokens(request):
 @pytest.mark.parametrize("runs_ahead", [False, True])
 @pytest.mark.parametrize("num_servers", [1, 3])
 def test_each_request_runs_once_in_order_on_pages_of_its_own(num_servers, runs_ahead):
-    rng, capacity = random.Random(0), Capacity(num_slots=16, num_pages=40, page_size=4, prefill_chunk=10, context=160)
+    rng, capacity = random.Random(0), Capacity(num_seats=16, num_pages=40, page_size=4, prefill_chunk=10, context=160)
     requests = [Request(index, [1] * rng.randint(1, 30), rng.randint(1, 20)) for index in range(300)]
     scheduler = Scheduler(capacity, num_servers, {STOP})
     scheduler.waiting.extend(requests)
@@ -34,8 +34,8 @@ def test_each_request_runs_once_in_order_on_pages_of_its_own(num_servers, runs_a
                 places = [(request.pages[position // 4], position % 4) for position in range(stop)]
                 assert [cache[place] for place in places[:start]] == [(request.index, n) for n in range(start)]
                 cache.update((places[position], (request.index, position)) for position in range(start, stop))
-                assert step.prefill or tokens[request.slot] == next_token(request, start)
-                tokens[request.slot] = next_token(request, stop)
+                assert step.prefill or tokens[request.seat] == next_token(request, start)
+                tokens[request.seat] = next_token(request, stop)
         if step:
             queued.append((step, [list(tokens) for tokens in last_tokens]))
         if len(queued) > runs_ahead or not step:

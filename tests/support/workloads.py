@@ -57,7 +57,7 @@ def qwen(size=1, parallel="tensor", batches=((1, 16), (2, 16), (8, 100), (64, 12
     # The weights' pages are never touched, and cuBLAS isn't ours to compile.
     setup.RandomTensors = lambda device: RandomTensors(torch.device("meta"))
     Weights.fill = library.multiply = lambda *arguments: None
-    capacity = Capacity(num_slots=64, num_pages=256, page_size=64, prefill_chunk=8192, context=16384)
+    capacity = Capacity(num_seats=64, num_pages=256, page_size=64, prefill_chunk=8192, context=16384)
 
     def generate(group):
         runner = Runner(model.load(group)[0], group, capacity)

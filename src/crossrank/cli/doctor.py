@@ -143,12 +143,13 @@ def _matrix(group: Group) -> Iterator[str]:
 
 def _reasons(group: Group) -> Iterator[str]:
     topology, pairs = group.internals.topology, collections.defaultdict(list)
+    network, control = group.internals.network, group.internals.control
     for src, dst in itertools.combinations(range(group.size), 2):
         chosen, ruled_out = topology.transport(src, dst), topology.ruled_out(src, dst)
         how = {
             "P2P": "each has mapped the other's memory",
             "SHM": "both have mapped the same host memory",
-            "NET": f"on {group.internals.network and group.internals.network.name}, from {group.internals.control.interface.address}",
+            "NET": f"on {network and network.name}, from {control.interface.address}",
         }[chosen]
         better = itertools.takewhile(chosen.__ne__, ("P2P", "SHM"))
         pairs["; ".join([f"{chosen}: {how}", *(f"not {each}: {ruled_out[each]}" for each in better)])].append(

@@ -15,15 +15,9 @@ MAX_FILE_BYTES = 1 << 30
 
 # JSON may spell one character in six.
 _MAX_LINE_CHARACTERS = 6 * MAX_PROMPT_CHARACTERS
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16's mark, which it starts with
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 _PADDING = " \t\n\x1a\ufeff"  # joined files have byte-order marks inside, and DOS tools end a file with Ctrl-Z
 _UNREADABLE = "\udcff"
-_NOT_PLAIN = re.compile("[\x01-\x08\x0e-\x19\ufffd]")
+_NOT_TEXT = re.compile(f"[{_UNREADABLE}\0\u0a00]")  # the last is a line end in UTF-16, read with the wrong byte order
 _JSON_RECORD = re.compile(r'\[?\s*\{.*"(prompt|messages)"\s*:')
 
 codecs.register_error("crossrank-mark", lambda error: (_UNREADABLE, getattr(error, "end", 0)))
@@ -38,7 +32,7 @@ class PromptFile:
         try:
             with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
                 self._fill(file)
-            self._encoding = self._detect_encoding()
+            self._encoding = json.detect_encoding(os.pread(self._copy.fileno(), 4, 0))
             self._is_json = path.lower().endswith((".jsonl", ".ndjson", ".json")) or self._starts_with_a_record()
             self.count = sum(1 for _ in self.records())
             if not self.count:
@@ -70,22 +64,6 @@ class PromptFile:
             raise ValueError(f"{self.name} is larger than the limit of {MAX_FILE_BYTES >> 20:,} MiB; split it")
         self._copy.flush()
 
-    def _detect_encoding(self) -> str:
-        start = os.pread(self._copy.fileno(), 1 << 16, 0)
-        for mark, encoding in _MARKS.items():
-            if start.startswith(mark):
-                return encoding
-        # Without a mark, UTF-16 shows in the zero byte beside each line end or, in a single line, each ASCII letter.
-        # UTF-8 with a stray zero byte also has line ends without one.
-        may_be_utf8 = not _NOT_PLAIN.search(start.decode("utf-8", "replace")[:-1])
-        for encoding in "utf-16-le", "utf-16-be":
-            text = start.decode(encoding, "ignore")
-            num_ends, num_raw_ends = sum(map(text.count, "\r\n")), sum(map(start.count, b"\r\n"))
-            has_lines = num_ends > 0 and (num_ends == num_raw_ends or not may_be_utf8)
-            if has_lines or len(text.encode("ascii", "ignore")) * 4 > len(start):
-                return encoding
-        return "utf-8"
-
     def _starts_with_a_record(self) -> bool:
         _, line = next(self._lines(), (0, ""))
         return bool(_JSON_RECORD.match(line))
@@ -97,8 +75,9 @@ class PromptFile:
             for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE_CHARACTERS + 1), ""), 1):
                 if len(line) > _MAX_LINE_CHARACTERS:
                     raise self.error(number, f"longer than the limit of {MAX_PROMPT_CHARACTERS:,} characters a prompt")
-                if _UNREADABLE in line or "\0" in line:
-                    raise self.error(number, f"this isn't {self._encoding.upper()} text; save the file as UTF-8")
+                if _NOT_TEXT.search(line):
+                    name = self._encoding.upper().removesuffix("-SIG")
+                    raise self.error(number, f"this isn't {name} text; save it as UTF-8, or with a byte-order mark")
                 if (line := line.strip(_PADDING)) and not line.isspace():
                     yield number, line
 

@@ -20,7 +20,7 @@ class StepInputs(NamedTuple):
     batch: Batch
     tokens: Tensor  # a decode step instead takes its sequences' last tokens, which are on the device
     draws: Tensor  # for each row of logits that samples
-    sample_slots: Tensor
+    sample_seats: Tensor
 
 
 class Inputs:
@@ -28,7 +28,7 @@ class Inputs:
 
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
         self._page_size = capacity.page_size
-        num_rows, num_pages = capacity.num_slots + DECODE_PADDING, -(-capacity.context // capacity.page_size)
+        num_rows, num_pages = capacity.num_seats + DECODE_PADDING, -(-capacity.context // capacity.page_size)
         self._host = torch.zeros(20 * capacity.prefill_chunk + 64 * num_rows, dtype=torch.uint8)
         self._memory = self._host.to(device)
         self._page_table = torch.zeros(num_rows, num_pages + -num_pages % 16, dtype=torch.int32, device=device)
@@ -43,8 +43,8 @@ class Inputs:
         positions = [chunk.start for chunk in chunks]
         pages = [request.pages[position // self._page_size] for request, position, _ in chunks]
         _write(fields["positions"], positions, 0)
-        slots = [page * self._page_size + n % self._page_size for page, n in zip(pages, positions, strict=True)]
-        _write(fields["cache_slots"], slots, -1)
+        locations = [page * self._page_size + n % self._page_size for page, n in zip(pages, positions, strict=True)]
+        _write(fields["cache_locations"], locations, -1)
         self._finish(fields, num_bytes, chunks, sampling)
         return inputs
 
@@ -56,9 +56,9 @@ class Inputs:
         for (request, start, stop), first, end in zip(chunks, starts, starts[1:], strict=False):
             positions = fields["positions"][first:end] = np.arange(start, stop)
             pages, places = np.divmod(positions, self._page_size)
-            fields["cache_slots"][first:end] = np.array(request.pages)[pages] * self._page_size + places
+            fields["cache_locations"][first:end] = np.array(request.pages)[pages] * self._page_size + places
             fields["tokens"][first:end] = request.prompt[start:stop]
-        for name, padding in ("positions", 0), ("cache_slots", -1), ("tokens", 0):
+        for name, padding in ("positions", 0), ("cache_locations", -1), ("tokens", 0):
             fields[name][starts[-1] :] = padding
         _write(fields["starts"], starts, starts[-1])
         _write(fields["fresh"], [chunk.start == 0 for chunk in chunks], False)
@@ -70,9 +70,9 @@ class Inputs:
         self, fields: dict[str, np.ndarray], num_bytes: int, chunks: Sequence[Chunk], sampling: Sampling
     ) -> None:
         _write(fields["lengths"], [chunk.stop for chunk in chunks], 0)
-        _write(fields["state_slots"], [chunk.request.slot for chunk in chunks], -1)
+        _write(fields["state_seats"], [chunk.request.seat for chunk in chunks], -1)
         fields["draws"][:] = [sampling.draw(chunk.request.index, chunk.stop) for chunk in chunks if chunk.samples]
-        fields["sample_slots"][:] = [chunk.request.slot for chunk in chunks if chunk.samples]
+        fields["sample_seats"][:] = [chunk.request.seat for chunk in chunks if chunk.samples]
         # Kernels use no page past a sequence's length, so what earlier steps left in the table is harmless.
         width = -(-max((chunk.stop for chunk in chunks), default=0) // self._page_size)
         table = np.zeros((len(chunks), width), np.int32) if self._host_table is None else self._host_table
@@ -93,14 +93,14 @@ def _lay_out(
     num_outputs: int | None,
 ) -> tuple[dict[str, np.ndarray], StepInputs, int]:
     """Each field on the host, the same on the device, and their bytes. A decode step has no `num_outputs`."""
-    shapes = {"positions": (num_tokens, torch.int64), "cache_slots": (num_tokens, torch.int64)}
-    shapes |= {"lengths": (size, torch.int32), "state_slots": (size, torch.int32)}
+    shapes = {"positions": (num_tokens, torch.int64), "cache_locations": (num_tokens, torch.int64)}
+    shapes |= {"lengths": (size, torch.int32), "state_seats": (size, torch.int32)}
     if num_outputs is not None:
         shapes |= {"starts": (size + 1, torch.int32), "fresh": (size, torch.bool)}
         shapes |= {"outputs": (num_outputs, torch.int32)}
     shapes |= {"tokens": (num_tokens, torch.int32)}
     # These come last, so that no address in a recorded step depends on how many rows sample.
-    shapes |= {"draws": (num_samples, torch.int32), "sample_slots": (num_samples, torch.int32)}
+    shapes |= {"draws": (num_samples, torch.int32), "sample_seats": (num_samples, torch.int32)}
     fields, tensors, offset = {}, {}, 0
     for name, (count, dtype) in shapes.items():
         span = slice(offset, offset + count * dtype.itemsize)

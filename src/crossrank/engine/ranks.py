@@ -67,7 +67,7 @@ def _call_in_rank(group: Group, function: Callable[..., Any], args: tuple[Any, .
 def load(group: Group, state: dict[str, Worker], report: Report, setup: Setup, limits: Limits) -> tuple[int, int]:
     """The longest sequence that fits, and how many sequences can run at once."""
     worker = state["worker"] = Worker(group, setup, limits, report)
-    return worker.capacity.context, worker.capacity.num_slots * worker.runner.num_servers
+    return worker.capacity.context, worker.capacity.num_seats * worker.runner.num_servers
 
 
 def begin(

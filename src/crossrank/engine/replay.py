@@ -42,7 +42,7 @@ class Replayer:
         if not self._pads or not 0 < num_tokens <= _PREFILL_SIZES[-1]:
             return None
         size = min(next(size for size in _PREFILL_SIZES if size >= num_tokens), self._capacity.prefill_chunk)
-        return size, min(size, self._capacity.num_slots, next(8**n for n in range(8) if 8**n >= num_sequences))
+        return size, min(size, self._capacity.num_seats, next(8**n for n in range(8) if 8**n >= num_sequences))
 
     def run(self, key: Hashable, step: Callable[[], Tensor]) -> Tensor:
         """The first run loads the kernels. Recording adds no call to the group's, so no peer has to join in."""

@@ -23,18 +23,18 @@ class Runner:
         self.num_servers = group.size // model.shard.num_parts
         self._group, self._server = group, group.rank // model.shard.num_parts
         self._inputs = Inputs(capacity, group.device)
-        self._last_tokens = torch.zeros(capacity.num_slots, dtype=torch.int32, device=group.device)
+        self._last_tokens = torch.zeros(capacity.num_seats, dtype=torch.int32, device=group.device)
         self._own_row = self._last_tokens[None]
 
     def launch(self, step: Step, sampling: Sampling) -> Callable[[], list[list[int]]]:
-        """Queue a step. The function returned waits for it, and gives each server's last tokens by slot.
+        """Queue a step. The function returned waits for it, and gives each server's last tokens by seat.
 
         On the CPU, call it before the next launch.
         """
         logits, inputs = self.logits(step, sampling)
         if len(logits):
             logit_scale = self.model.vocabulary.logit_scale
-            sampling.choose(logits, logit_scale, inputs.draws, inputs.sample_slots, self._last_tokens)
+            sampling.choose(logits, logit_scale, inputs.draws, inputs.sample_seats, self._last_tokens)
             if not sampling.greedy and self.model.shard.num_parts > 1:
                 broadcast(self._last_tokens, self._group, 0)  # two kinds of processor may round exp differently
         everyones = all_gather(self._own_row, self._group) if self.num_servers > 1 else self._own_row
@@ -65,5 +65,5 @@ class Runner:
         return (forward() if size is None else self.replayer.run(size, forward))[: len(inputs.draws)], inputs
 
     def _forward(self, inputs: StepInputs) -> Tensor:
-        tokens = self._last_tokens[inputs.batch.state_slots] if inputs.batch.starts is None else inputs.tokens
+        tokens = self._last_tokens[inputs.batch.state_seats] if inputs.batch.starts is None else inputs.tokens
         return self.model(tokens, inputs.batch)

@@ -20,7 +20,7 @@ class Request:
     tokens: list[int] = field(default_factory=list)
     finish_reason: str | None = None
     num_fed: int = 0  # tokens in the cache once every planned step has run
-    slot: int = -1  # its row of the server's recurrent states and last tokens, while it runs
+    seat: int = -1  # its row of the server's recurrent states and last tokens, while it runs
     pages: list[int] = field(default_factory=list)
 
     @property
@@ -53,20 +53,20 @@ class _Server:
         self.running: list[Request] = []
         self._page_size = capacity.page_size
         # Freed pages are taken again first, so the memory of the others is never touched.
-        self._slots = list(reversed(range(capacity.num_slots)))
+        self._seats = list(reversed(range(capacity.num_seats)))
         self._pages = list(reversed(range(capacity.num_pages)))
 
     def admit(self, request: Request) -> bool:
         num_pages = -(-request.max_fed // self._page_size)
-        if not self._slots or num_pages > len(self._pages):
+        if not self._seats or num_pages > len(self._pages):
             return False
-        request.slot, request.pages = self._slots.pop(), [self._pages.pop() for _ in range(num_pages)]
+        request.seat, request.pages = self._seats.pop(), [self._pages.pop() for _ in range(num_pages)]
         self.running.append(request)
         return True
 
     def release(self, request: Request) -> None:
         self.running.remove(request)
-        self._slots.append(request.slot)
+        self._seats.append(request.seat)
         self._pages.extend(reversed(request.pages))
 
 
@@ -90,11 +90,11 @@ class Scheduler:
         return step if any(step.chunks) else None
 
     def record(self, step: Step, last_tokens: Sequence[Sequence[int]]) -> list[Request]:
-        """Takes each server's tokens by slot, and returns the requests that got one."""
+        """Takes each server's tokens by seat, and returns the requests that got one."""
         advanced = []
         for server, chunks, tokens in zip(self._servers, step.chunks, last_tokens, strict=True):
             for request in (chunk.request for chunk in chunks if chunk.samples and not chunk.request.finish_reason):
-                request.tokens.append(tokens[request.slot])
+                request.tokens.append(tokens[request.seat])
                 advanced.append(request)
                 if request.tokens[-1] in self._stop_ids:
                     request.finish_reason = "stop"
@@ -106,9 +106,9 @@ class Scheduler:
 
     def _admit(self) -> None:
         # A prefill step holds up every running sequence, so places are refilled several at a time.
-        num_slots = self._capacity.num_slots * len(self._servers)
-        num_free = num_slots - sum(len(server.running) for server in self._servers)
-        if num_free < min(len(self.waiting), num_slots // 8):
+        num_seats = self._capacity.num_seats * len(self._servers)
+        num_free = num_seats - sum(len(server.running) for server in self._servers)
+        if num_free < min(len(self.waiting), num_seats // 8):
             return
         while self.waiting and any(
             server.admit(self.waiting[0]) for server in sorted(self._servers, key=lambda server: len(server.running))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from crossrank.engine.text import Codec
-from crossrank.models import build_model
+from crossrank.models.families import build_model
 from crossrank.models.layers.decoder import Decoder
 from crossrank.models.loading.checkpoint import DTYPES, Checkpoint
 from crossrank.models.loading.tensors import RandomTensors, StoredTensors

@@ -11,7 +11,7 @@ DECODE_PADDING = 8  # a decode step may be padded up to a multiple of this
 class Capacity:
     """What one rank makes room for."""
 
-    num_slots: int  # sequences that run at once
+    num_seats: int  # sequences that run at once
     num_pages: int
     page_size: int
     prefill_chunk: int  # tokens in a prefill step
@@ -20,17 +20,17 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Batch:
-    """A step's T tokens, of B sequences. Positions and cache slots are int64, and other integers int32.
+    """A step's T tokens, of B sequences. Positions and cache locations are int64, and other integers int32.
 
-    Padding has slots of -1. A padding sequence has length 0, and in a prefill step no tokens.
+    Padding has locations and seats of -1. A padding sequence has length 0, and in a prefill step no tokens.
     """
 
     positions: Tensor  # [T]
-    cache_slots: Tensor  # [T]: page · page size + place in the page
+    cache_locations: Tensor  # [T]: page · page size + place in the page
     lengths: Tensor  # [B], these tokens included
-    state_slots: Tensor  # [B]
+    state_seats: Tensor  # [B]
     page_table: Tensor  # [B, pages]
     # A decode step has one token a sequence, and none of these:
     starts: Tensor | None = None  # [B + 1]: each sequence's first token
-    fresh: Tensor | None = None  # [B]: true where a sequence begins, so its state slot counts as zeros
+    fresh: Tensor | None = None  # [B]: true where a sequence begins, so its state seat counts as zeros
     outputs: Tensor | None = None  # the tokens whose logits are wanted

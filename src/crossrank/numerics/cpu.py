@@ -82,11 +82,11 @@ def _define_fold_blocks(module: Any, rule: Rule) -> Any:
 
     with cgutils.for_range_slice(builder, I64(0), count, I64(lanes)) as (start, _):
         first = read(I64(0), start)
-        slot = cgutils.alloca_once_value(builder, first.value)
+        variable = cgutils.alloca_once_value(builder, first.value)
         with cgutils.for_range(builder, num_srcs, start=I64(1)) as source:
-            acc = _combine(Vector(builder, builder.load(slot)), read(source.index, start), rule)
-            builder.store(rounded(acc).value, slot)
-        acc = Vector(builder, builder.load(slot))
+            acc = _combine(Vector(builder, builder.load(variable)), read(source.index, start), rule)
+            builder.store(rounded(acc).value, variable)
+        acc = Vector(builder, builder.load(variable))
         if rule.op == "avg":
             acc = rounded(_divide(acc, divisor, rule))
         codecs.encode(acc, rule.dst, scaled=scaled).store(_advance(builder, dst, start, rule.dst.itemsize))

@@ -35,7 +35,7 @@ def address_of(dispatcher: Any, signature: tuple[Any, ...], *, as_c_function: bo
 def return_type(dispatcher: Any, signature: tuple[Any, ...]) -> Any:
     """None unless the function has been compiled for these argument types."""
     result = dispatcher.overloads.get(signature)
-    return result and result.signature.return_type
+    return None if result is None else result.signature.return_type
 
 
 class StoredCode:

@@ -27,7 +27,7 @@ def test_a_prompt_split_anywhere_equals_one_pass(backend, ranks, chunk):
 
 @compiled
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "qwen3_5_moe"])
-def test_a_one_token_prompt_ignores_what_its_slot_held(backend, ranks, family):
+def test_a_one_token_prompt_ignores_what_its_seat_held(backend, ranks, family):
     model, prompts = tiny_model(family), random_prompts(1, 40) * 2
     tokens, logits, num_replays = ranks(2, generate_with_logits, model.folder, {"max_batch": 1}, prompts, 4)[0]
     torch.testing.assert_close(logits, reference_logits(model.reference, prompts, tokens), atol=2e-4, rtol=0)

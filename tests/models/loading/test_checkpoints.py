@@ -13,6 +13,7 @@ from support.generation import generate
 import crossrank.engine.llm
 from crossrank.engine import LLM
 from crossrank.engine.setup import Setup
+from crossrank.models.loading.checkpoint import Checkpoint
 from crossrank.models.loading.tensors import RandomTensors
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -44,7 +45,8 @@ def copy_of(family, folder, **changes):
     [
         ("granitemoe", {"model_type": "llama"}, "family 'llama' is unknown; crossrank runs granitemoe, qwen3_moe"),
         ("granitemoe", {"hidden_size": None}, "config.json lacks hidden_size"),
-        ("granitemoe", {"num_hidden_layers": "2"}, "num_hidden_layers in config.json should be a positive integer"),
+        ("granitemoe", {"num_hidden_layers": "2"}, "num_hidden_layers"),
+        ("granitemoe", {"num_hidden_layers": 0}, "num_hidden_layers in config.json should be a positive integer"),
         ("granitemoe", {"num_hidden_layers": 3}, "lack the tensor model.layers.2."),
         ("granitemoe", {"vocab_size": 130}, "has shape [131, 32], and config.json implies [130, 32]"),
         ("granitemoe", {"tie_word_embeddings": False}, "lack the tensor lm_head.weight"),
@@ -58,6 +60,18 @@ def copy_of(family, folder, **changes):
 )
 def test_a_bad_config(refusal, tmp_path, family, changes, expected):
     assert expected in refusal(copy_of(family, tmp_path, **changes))
+
+
+def test_a_nested_field_shadows_no_other(tmp_path):
+    rotary = {"rope_type": "default", "rope_theta": 5.0, "max_position_embeddings": 7}
+    config = Checkpoint.open(copy_of("granitemoe", tmp_path, rope_parameters=rotary, max_position_embeddings=99)).config
+    assert (config.count("max_position_embeddings"), config.section("rope_parameters").number("rope_theta")) == (99, 5)
+
+
+def test_old_spellings_are_understood(tmp_path):
+    old = {"rope_parameters": None, "rope_scaling": None, "rope_theta": 5.0, "dtype": None, "torch_dtype": "float16"}
+    checkpoint = Checkpoint.open(copy_of("qwen3_moe", tmp_path, **old))
+    assert (checkpoint.dtype, checkpoint.config.section("rope_parameters").number("rope_theta")) == (torch.float16, 5)
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe"])

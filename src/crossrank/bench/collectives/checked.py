@@ -60,7 +60,8 @@ def conditions(group: Group) -> str:
     if not hasattr(link := group.internals.island.link, "num_blocks"):
         return ""
     sharing = "The ranks share a GPU, so this shows the protocol's cost and not a link's. "
-    return f"{sharing * group.internals.topology.shares_a_gpu()}In CUDA graphs, on at most {link.num_blocks} blocks a rank."
+    sharing *= group.internals.topology.shares_a_gpu()
+    return f"{sharing}In CUDA graphs, on at most {link.num_blocks} blocks a rank."
 
 
 @functools.cache

@@ -103,7 +103,7 @@ def _write_gguf(config: Config, tensors: dict[str, Tensor], file: Path) -> None:
         (writer.add_expert_count, config.count, "num_local_experts"),
         (writer.add_expert_used_count, config.count, "num_experts_per_tok"),
         (writer.add_layer_norm_rms_eps, config.number, "rms_norm_eps"),
-        (writer.add_rope_freq_base, config.number, "rope_theta"),
+        (writer.add_rope_freq_base, config.section("rope_parameters").number, "rope_theta"),
         (writer.add_logit_scale, config.number, "logits_scaling"),
         (writer.add_attention_scale, config.number, "attention_multiplier"),
         (writer.add_embedding_scale, config.number, "embedding_multiplier"),

@@ -3,7 +3,7 @@
 import torch
 
 from crossrank.engine.setup import Setup
-from crossrank.models import build_model
+from crossrank.models.families import build_model
 from crossrank.models.layers.attention import Attention, head_size
 from crossrank.models.layers.mlp import SplitExperts
 from crossrank.models.loading.tensors import RandomTensors
@@ -28,14 +28,14 @@ class Work:
         self._skipped_bytes = model.layers[-1].mixer.output.weight.nbytes
         self._skipped_bytes += (self.top_k + experts.num_shared) * self._expert_bytes // len(routed)
         self._token_bytes = sum(layer.mixer.token_bytes for layer in model.layers)
-        self._slot_bytes = sum(layer.mixer.slot_bytes for layer in model.layers)
+        self._seat_bytes = sum(layer.mixer.seat_bytes for layer in model.layers)
         num_attention_layers = sum(isinstance(layer.mixer, Attention) for layer in model.layers)
         self._pair_flops = 4 * num_attention_layers * config.count("num_attention_heads") * head_size(config)
 
     def decode_bytes(self, batch_size: int, context: int, experts_used: float) -> float:
         """The weights that a step reads, its sequences' caches, and their states, which it also writes."""
         weights = self._dense_bytes + self._head_bytes + experts_used * self._expert_bytes
-        return weights + batch_size * (context * self._token_bytes + 2 * self._slot_bytes)
+        return weights + batch_size * (context * self._token_bytes + 2 * self._seat_bytes)
 
     def prefill_flops(self, length: int) -> float:
         """In the products with weights and in causal attention. The delta rule's own, under 2%, are left out."""

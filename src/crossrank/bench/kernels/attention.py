@@ -69,17 +69,17 @@ def _cache_write(options: Options, num_tokens: int, page_size: int = 16) -> Case
     length = -(-num_tokens // page_size) * page_size
     table = _page_table(options, 1, length, page_size)
     places = torch.arange(num_tokens, dtype=torch.int32, device=options.device)
-    slots = (table[0, places // page_size] * page_size + places % page_size).long()
+    locations = (table[0, places // page_size] * page_size + places % page_size).long()
 
     def reference(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor) -> Tensor:
-        cache_reference.cache_write(k, v, k_cache, v_cache, slots)
+        cache_reference.cache_write(k, v, k_cache, v_cache, locations)
         return v_cache
 
     def make() -> list[Tensor]:
         return [*normal(options, 2, num_tokens, KV_HEADS, SIZE), *_caches(options, length, page_size)]
 
     def ours(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor) -> Tensor:
-        return kernels.cache_write(k, v, k_cache, v_cache, slots)[1]
+        return kernels.cache_write(k, v, k_cache, v_cache, locations)[1]
 
     num_bytes = 2 * num_tokens * TOKEN_BYTES
     case = Case(f"{num_tokens} tokens", rotation(options, make, num_bytes), ours, reference, num_bytes)
@@ -155,8 +155,8 @@ def _page_table(options: Options, batch: int, length: int, page_size: int) -> Te
     return torch.randperm(batch * length // page_size, dtype=torch.int32, device=options.device).view(batch, -1)
 
 
-def _caches(options: Options, num_slots: int, page_size: int) -> tuple[Tensor, ...]:
-    return normal(options, 2, num_slots // page_size, page_size, KV_HEADS, SIZE).unbind()
+def _caches(options: Options, num_locations: int, page_size: int) -> tuple[Tensor, ...]:
+    return normal(options, 2, num_locations // page_size, page_size, KV_HEADS, SIZE).unbind()
 
 
 def _flashinfer_pages(table: Tensor, page_size: int) -> tuple[Tensor, Tensor, Tensor]:

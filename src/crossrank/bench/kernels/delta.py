@@ -48,15 +48,15 @@ def _conv(options: Options, num_tokens: int) -> Case:
 def _step(options: Options, batch: int) -> Case:
     """fla gets q, k and v already split and dense, and like ours makes the gates and updates the state in place."""
     qkv, (b, a), (a_log, dt_bias) = normal(options, batch, CHANNELS), normal(options, 2, batch, HEADS), _decay(options)
-    slots = torch.arange(batch, dtype=torch.int32, device=options.device)
+    seats = torch.arange(batch, dtype=torch.int32, device=options.device)
 
     def reference(state: Tensor) -> Tensor:
         out = qkv.new_empty(1, HEADS, SIZE)
-        delta_reference.delta_rule_step(qkv[:1], b[:1], a[:1], a_log, dt_bias, state, slots[:1], None, out)
+        delta_reference.delta_rule_step(qkv[:1], b[:1], a[:1], a_log, dt_bias, state, seats[:1], None, out)
         return out
 
     states = rotation(options, lambda: [_state(options, batch)], batch * STATE_BYTES)
-    ours = partial(kernels.delta_rule_step, qkv, b, a, a_log, dt_bias, slots=slots)
+    ours = partial(kernels.delta_rule_step, qkv, b, a, a_log, dt_bias, slots=seats)
     case = Case(f"batch {batch}", states, ours, reference, 2 * batch * STATE_BYTES)
     if fla := case.library("fla"):
         q, k, v = (x[:, None] for x in _split(qkv))
@@ -108,5 +108,5 @@ def _decay(options: Options) -> tuple[Tensor, Tensor]:
     return normal(options, HEADS, dtype=torch.float32) - 3, normal(options, HEADS, dtype=torch.float32)
 
 
-def _state(options: Options, num_slots: int) -> Tensor:
-    return normal(options, num_slots, HEADS, SIZE, SIZE, dtype=torch.float32)
+def _state(options: Options, num_seats: int) -> Tensor:
+    return normal(options, num_seats, HEADS, SIZE, SIZE, dtype=torch.float32)

@@ -1,7 +1,7 @@
-"""Send and receive, through a ring of slots in the sender's mailbox for the receiver.
+"""Send and receive, through a ring of cells in the sender's mailbox for the receiver.
 
-FILLED, in the sender's mailbox, counts the slots written, and DRAINED, in the receiver's mailbox for the sender, counts
-those read. A message too large for the ring takes one slot, which says where it lies, if that is in the sender's heap.
+FILLED, in the sender's mailbox, counts the cells written, and DRAINED, in the receiver's mailbox for the sender, counts
+those read. A message too large for the ring takes one cell, which says where it lies, if that is in the sender's heap.
 Each direction of each pair has its own words, so each may be used from a thread of its own.
 """
 
@@ -24,9 +24,9 @@ from crossrank.toolchain.cpu.jit import jit
 # The plan holds these for the send, then for the receive. A PEER of -1 means that there is none.
 PEER, SIGNATURE, NBYTES, DIRECT, RECEIVE = range(0, 40, 8)
 
-_FILLED, _DRAINED, _SLOTS = 0, 128, 256
-_NUM_SLOTS, _SLOT_BYTES = 8, 64 << 10
-_OFFSET, _DATA = 8, 64  # in a slot, behind the signature
+_FILLED, _DRAINED, _CELLS = 0, 128, 256
+_NUM_CELLS, _CELL_BYTES = 8, 64 << 10
+_OFFSET, _DATA = 8, 64  # in a cell, behind the signature
 
 
 @jit
@@ -35,16 +35,16 @@ def mailbox(link: int, owner: int, peer: int) -> int:
 
 
 @jit
-def slot(link: int, src: int, dst: int, number: int) -> int:
-    return mailbox(link, src, dst) + _SLOTS + number % _NUM_SLOTS * (_DATA + _SLOT_BYTES)
+def cell(link: int, src: int, dst: int, number: int) -> int:
+    return mailbox(link, src, dst) + _CELLS + number % _NUM_CELLS * (_DATA + _CELL_BYTES)
 
 
 @jit
 def put(link: int, send: int, src: int, sent: int, number: int) -> int:
-    """Fill a slot. Returns the bytes staged in it, or -1 if it points to the whole message."""
-    at = slot(link, load(link + RANK), load(send + PEER), number)
-    offset, nbytes = shared_offset(link, src), min(_SLOT_BYTES, load(send + NBYTES) - sent)
-    in_place = load(send + NBYTES) > _NUM_SLOTS * _SLOT_BYTES and load(send + DIRECT) != 0 and offset != 0
+    """Fill a cell. Returns the bytes staged in it, or -1 if it points to the whole message."""
+    at = cell(link, load(link + RANK), load(send + PEER), number)
+    offset, nbytes = shared_offset(link, src), min(_CELL_BYTES, load(send + NBYTES) - sent)
+    in_place = load(send + NBYTES) > _NUM_CELLS * _CELL_BYTES and load(send + DIRECT) != 0 and offset != 0
     store(at, load(send + SIGNATURE))
     store(at + _OFFSET, offset if in_place else 0)
     if not in_place:
@@ -54,14 +54,14 @@ def put(link: int, send: int, src: int, sent: int, number: int) -> int:
 
 @jit
 def get(link: int, receive: int, dst: int, received: int, number: int) -> int:
-    """Read a slot. Returns the bytes that it gave."""
+    """Read a cell. Returns the bytes that it gave."""
     peer, signature, total = load(receive + PEER), load(receive + SIGNATURE), load(receive + NBYTES)
-    at = slot(link, peer, load(link + RANK), number)
+    at = cell(link, peer, load(link + RANK), number)
     if load(at) != signature:
         trouble(link, DISAGREED, signature, 0, peer, load(at))
     if not load(at + _OFFSET):
-        copy(dst + received, at + _DATA, min(_SLOT_BYTES, total - received))
-        return min(_SLOT_BYTES, total - received)
+        copy(dst + received, at + _DATA, min(_CELL_BYTES, total - received))
+        return min(_CELL_BYTES, total - received)
     copy(dst, window(link, peer) + load(at + _OFFSET), total)
     check(link)  # a sender that was interrupted may have reused its tensor
     return total
@@ -78,7 +78,7 @@ def transfer(link: int, send: int, src: int, dst: int) -> None:
     room = arrival = 0, 0
     while sending or receiving:
         if sending:
-            room = mailbox(link, receiver, rank) + _DRAINED, max(0, load(filled) - (0 if lent else _NUM_SLOTS - 1))
+            room = mailbox(link, receiver, rank) + _DRAINED, max(0, load(filled) - (0 if lent else _NUM_CELLS - 1))
         if receiving:
             arrival = mailbox(link, sender, rank) + _FILLED, load(drained) + 1
         if sending and is_set(room):

@@ -111,7 +111,7 @@ def prepare_transfer(island: Island, call: Transfer) -> Plan:
 
     send, receive = describe(call.send), describe(call.receive)
     grid = grids.for_transfer(max(send[2], receive[2]), island.size, link.num_blocks)
-    launch = _launches(transfer, grid, SLOT=grids.slot_bytes(island.size))
+    launch = _launches(transfer, grid, CELL=grids.cell_bytes(island.size))
     for low_bits in (0, 4, 1):  # a receive may be waiting when its send first runs
         link.load(launch(low_bits), 0, 0, 0, 0, send, receive)
     orders = [link.message_order(message.peer, message is call.send) for message in messages]

@@ -67,18 +67,18 @@ def through_stages(
             for j in tl.static_range(SIZE - 1):
                 tiles += (load_tile(src + start + peers[j] * TILE, sizes[j], GRAIN, BLOCK),)
             for j in tl.static_range(SIZE - 1):
-                store_tile(_slot(call, call.rank, peers[j], step + 1, i, PULL, SIZE, TILE), sizes[j], tiles[j], 16)
+                store_tile(_cell(call, call.rank, peers[j], step + 1, i, PULL, SIZE, TILE), sizes[j], tiles[j], 16)
         ok = signals.meet(call, step + 1, ok)
         for i in range(tl.where(ok, count, 0)):
             start = unit_start(first + i, SIZE * TILE) + call.rank * TILE
             size, tiles = room(nbytes, start, BLOCK), ()
             for turn in tl.static_range(SIZE):
                 peer = signals.peer_at(call, turn) if PULL else turn  # without PULL these loads cross no link
-                staged = _slot(call, peer, call.rank, step + 1, i, PULL, SIZE, TILE)
+                staged = _cell(call, peer, call.rank, step + 1, i, PULL, SIZE, TILE)
                 tiles += (load_tile(tl.where(peer == call.rank, src + start, staged), size, GRAIN, BLOCK),)
             result = fold_words(in_rank_order(tiles, call.rank) if PULL else tiles, RULE)
             for distance in tl.static_range(1, SIZE):
-                staged = _slot(call, call.rank, signals.peer_at(call, distance), step + 2, i, False, SIZE, TILE)
+                staged = _cell(call, call.rank, signals.peer_at(call, distance), step + 2, i, False, SIZE, TILE)
                 store_tile(staged, size, result, GRAIN)
             store_tile(dst + start, size, result, GRAIN)
         step += 2
@@ -87,7 +87,7 @@ def through_stages(
             start, tiles = unit_start(first + i, SIZE * TILE), ()
             peers, sizes = _other_tiles(call, nbytes, start, SIZE, BLOCK)
             for j in tl.static_range(SIZE - 1):
-                tiles += (load_tile(_slot(call, peers[j], call.rank, step, i, False, SIZE, TILE), sizes[j], 16, BLOCK),)
+                tiles += (load_tile(_cell(call, peers[j], call.rank, step, i, False, SIZE, TILE), sizes[j], 16, BLOCK),)
             for j in tl.static_range(SIZE - 1):
                 store_tile(dst + start + peers[j] * TILE, sizes[j], tiles[j], GRAIN)
     return ok
@@ -113,7 +113,7 @@ def _other_tiles(call, nbytes, start, SIZE: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @device_function
-def _slot(call, sender, receiver, step, i, PULL: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr):
+def _cell(call, sender, receiver, step, i, PULL: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr):
     if PULL:
         return signals.stage(call, sender, step) + (i * SIZE + receiver) * TILE
     else:

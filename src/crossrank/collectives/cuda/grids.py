@@ -33,14 +33,14 @@ def for_stages(piece_bytes: int, size: int, num_blocks: int) -> Grid:
     return Grid(_clamp(triton.cdiv(piece_bytes, block * 8), num_blocks), min(16, block // 64), block)
 
 
-def slot_bytes(size: int) -> int:
+def cell_bytes(size: int) -> int:
     return int(layout.MAILBOX_BYTES // (max(4, triton.next_power_of_2(size)) * layout.MAILBOX_BLOCKS * 2))
 
 
 def for_transfer(nbytes: int, size: int, num_blocks: int) -> Grid:
     """A rank's sends and receives may all wait at once, each on its own stream, and must all be resident."""
     most = 1 if target.INTERPRETED else _clamp(num_blocks // size, layout.MAILBOX_BLOCKS)
-    return Grid(_clamp(triton.cdiv(nbytes, slot_bytes(size)), most), 16, min(4096, slot_bytes(size) // 8))
+    return Grid(_clamp(triton.cdiv(nbytes, cell_bytes(size)), most), 16, min(4096, cell_bytes(size) // 8))
 
 
 def _clamp(count: int, most: int) -> int:

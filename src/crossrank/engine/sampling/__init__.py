@@ -5,13 +5,10 @@ token at its share of the running total. Top-p needs no sort: a pick stands if t
 top_p of the mass, and otherwise the next draw picks again among those. Tied tokens are kept or left out together.
 """
 
-import functools
 import hashlib
-import importlib
 import math
 from dataclasses import dataclass
 from numbers import Real
-from types import ModuleType
 
 from torch import Tensor
 
@@ -47,11 +44,11 @@ class Sampling:
         digest = hashlib.blake2b(f"{self.seed} {request} {position}".encode(), digest_size=4).digest()
         return int.from_bytes(digest) >> 32 - DRAW_BITS
 
-    def choose(self, logits: Tensor, logit_scale: float, draws: Tensor, slots: Tensor, tokens: Tensor) -> None:
-        """Sets tokens[slots[i]] from row i of the float32 logits · logit_scale, or to -1 if that row has overflowed."""
+    def choose(self, logits: Tensor, logit_scale: float, draws: Tensor, seats: Tensor, tokens: Tensor) -> None:
+        """Sets tokens[seats[i]] from row i of the float32 logits · logit_scale, or to -1 if that row has overflowed."""
         device = target.implementation(__name__, logits.device)
         if self.greedy:
-            device.choose_best(logits, slots, tokens)
+            device.choose_best(logits, seats, tokens)
         else:
             sharpness = min(max(logit_scale / self.temperature, 1e-30), 1e30)
-            device.sample(logits, sharpness, max(float(self.top_p), 1e-30), draws, slots, tokens)
+            device.sample(logits, sharpness, max(float(self.top_p), 1e-30), draws, seats, tokens)

@@ -6,20 +6,20 @@ from torch import Tensor
 from crossrank.engine.sampling import DRAW_BITS, MASS_OF_BEST, REDRAW_FACTOR, REDRAW_TERM
 
 
-def choose_best(logits: Tensor, slots: Tensor, tokens: Tensor) -> None:
+def choose_best(logits: Tensor, seats: Tensor, tokens: Tensor) -> None:
     chosen = tokens.numpy()
-    for row, slot in zip(logits.numpy(), slots.tolist(), strict=True):
+    for row, seat in zip(logits.numpy(), seats.tolist(), strict=True):
         best = row.argmax()  # the first NaN, if there is one
-        chosen[slot] = best if np.isfinite(row[best]) else -1
+        chosen[seat] = best if np.isfinite(row[best]) else -1
 
 
-def sample(logits: Tensor, sharpness: float, top_p: float, draws: Tensor, slots: Tensor, tokens: Tensor) -> None:
+def sample(logits: Tensor, sharpness: float, top_p: float, draws: Tensor, seats: Tensor, tokens: Tensor) -> None:
     chosen = tokens.numpy()
-    for row, draw, slot in zip(logits.numpy(), draws.tolist(), slots.tolist(), strict=True):
+    for row, draw, seat in zip(logits.numpy(), draws.tolist(), seats.tolist(), strict=True):
         best = row.max()
         with np.errstate(all="ignore"):
             masses = (np.exp((row - best) * np.float32(sharpness)) * np.float32(MASS_OF_BEST)).astype(np.int32)
-        chosen[slot] = _pick(masses, top_p, draw) if np.isfinite(best) else -1
+        chosen[seat] = _pick(masses, top_p, draw) if np.isfinite(best) else -1
 
 
 def _pick(masses: np.ndarray, top_p: float, draw: int) -> int:

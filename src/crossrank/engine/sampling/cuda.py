@@ -13,18 +13,18 @@ _NUM_DRAWS = tl.constexpr(1 << sampling.DRAW_BITS)
 _REDRAW_FACTOR, _REDRAW_TERM = tl.constexpr(sampling.REDRAW_FACTOR), tl.constexpr(sampling.REDRAW_TERM)
 
 
-def choose_best(logits: Tensor, slots: Tensor, tokens: Tensor) -> None:
+def choose_best(logits: Tensor, seats: Tensor, tokens: Tensor) -> None:
     (num_rows, size), options = logits.shape, _tile(logits) | launch_options(logits)
     maxima = logits.new_empty(num_rows, triton.cdiv(size, options["BLOCK"]))
     with torch.cuda.device(logits.get_device()):
         _find_maxima[maxima.shape](logits, logits.stride(0), size, maxima, **options)
-        _choose_best[(num_rows,)](logits, logits.stride(0), size, maxima, slots, tokens, **options)
+        _choose_best[(num_rows,)](logits, logits.stride(0), size, maxima, seats, tokens, **options)
 
 
-def sample(logits: Tensor, sharpness: float, top_p: float, draws: Tensor, slots: Tensor, tokens: Tensor) -> None:
+def sample(logits: Tensor, sharpness: float, top_p: float, draws: Tensor, seats: Tensor, tokens: Tensor) -> None:
     with torch.cuda.device(logits.get_device()):
         _sample[(len(logits),)](
-            logits, logits.stride(0), logits.shape[1], sharpness, top_p, draws, slots, tokens,
+            logits, logits.stride(0), logits.shape[1], sharpness, top_p, draws, seats, tokens,
             enable_fp_fusion=True, **_tile(logits),
         )  # fmt: skip
 
@@ -43,18 +43,18 @@ def _find_maxima(logits_ptr, stride, size, maxima_ptr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _choose_best(logits_ptr, stride, size, maxima_ptr, slots_ptr, tokens_ptr, BLOCK: tl.constexpr):
+def _choose_best(logits_ptr, stride, size, maxima_ptr, seats_ptr, tokens_ptr, BLOCK: tl.constexpr):
     row, num_blocks = tl.program_id(0).to(tl.int64), (size + BLOCK - 1) // BLOCK
     await_inputs()
     best, block = _find_best(maxima_ptr + row * num_blocks, num_blocks, 64)
     start = tl.maximum(block, 0) * BLOCK
     logits = _load_logits(logits_ptr + row * stride, start, size, BLOCK)
     token = start + tl.min(tl.where(logits == best, tl.arange(0, BLOCK), BLOCK))
-    tl.store(tokens_ptr + tl.load(slots_ptr + row), tl.where(block < 0, -1, token))
+    tl.store(tokens_ptr + tl.load(seats_ptr + row), tl.where(block < 0, -1, token))
 
 
 @triton.jit
-def _sample(logits_ptr, stride, size, sharpness, top_p, draws_ptr, slots_ptr, tokens_ptr, BLOCK: tl.constexpr):
+def _sample(logits_ptr, stride, size, sharpness, top_p, draws_ptr, seats_ptr, tokens_ptr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     row_ptr, draw = logits_ptr + row * stride, tl.load(draws_ptr + row).to(tl.int64)
     best, token = _find_best(row_ptr, size, BLOCK)
@@ -70,7 +70,7 @@ def _sample(logits_ptr, stride, size, sharpness, top_p, draws_ptr, slots_ptr, to
             if top_p < 1:
                 total = _total(row_ptr, size, best, sharpness, least, BLOCK)
             draw = (draw * _REDRAW_FACTOR + _REDRAW_TERM) % _NUM_DRAWS
-    tl.store(tokens_ptr + tl.load(slots_ptr + row), token)
+    tl.store(tokens_ptr + tl.load(seats_ptr + row), token)
 
 
 @triton.jit

@@ -18,18 +18,15 @@ from crossrank.toolchain.cuda.jit import device_function
 @triton.jit
 def announce_kernel(
     link, signature, lane, routing, constants, x, scales, ids, weights, kept, num_tokens, num_routers, round_scales,
-    ID: tl.constexpr, SLOTS: tl.constexpr, LOW_LATENCY: tl.constexpr, BY_EXPERT: tl.constexpr,
-    TOKEN_TILE: tl.constexpr, EXPERT_TILE: tl.constexpr, SLOT_TILE: tl.constexpr,
-    STAGE: tl.constexpr, DTYPE: tl.constexpr, WIDTH: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr,
-    NUM_SCALES: tl.constexpr,
+    F: tl.constexpr,
 ):  # fmt: skip
     """The first `num_routers` programs route: one for each rank, then one for each tile of experts. The last takes
     the lane, and those between copy.
 
-    ID is None for a cached dispatch. STAGE is "copy", "quantize" or "nothing". Null addresses are skipped.
+    Null addresses are skipped.
     """
     lane, routing, program = Lane(*lane), Parts(*routing), tl.program_id(0)
-    SMALL: tl.constexpr = BLOCK // 8
+    SMALL: tl.constexpr = F.block // 8
     placement, next_serial, num_experts, bad_id = constants
     turns = c.open_lane(link, lane)
     turn = tl.load(turns + c.NEXT)
@@ -40,27 +37,36 @@ def announce_kernel(
         if worker == num_workers:
             tl.store(turns + c.OF_DISPATCH, turn)
             tl.store(turns + c.OF_COMBINE, turn ^ 1)
-            tl.store(turns + c.OWNER, _serial(call, lane, turn, routing, next_serial, ID is None))
+            tl.store(turns + c.OWNER, _serial(call, lane, turn, routing, next_serial, F.id_dtype is None))
         elif worker >= 0:
-            if STAGE == "quantize":
+            if F.stage == "quantize":
                 _quantize(half + lane.rows, half + lane.scales, x, num_tokens, round_scales, worker, num_workers,
-                          DTYPE, WIDTH, ALIGNED, BLOCK // grouped.SCALE_GROUP, NUM_SCALES)  # fmt: skip
-            elif STAGE == "copy":
-                _copy(half + lane.rows, x, num_tokens.to(tl.int64) * WIDTH, worker, num_workers, DTYPE, ALIGNED, BLOCK)
+                          F.dtype, F.width, F.aligned, F.block // grouped.SCALE_GROUP, F.num_scales)  # fmt: skip
+            elif F.stage == "copy":
+                _copy(
+                    half + lane.rows,
+                    x,
+                    num_tokens.to(tl.int64) * F.width,
+                    worker,
+                    num_workers,
+                    F.dtype,
+                    F.aligned,
+                    F.block,
+                )
             later = num_workers - 1 - worker  # the last workers have the least of the tokens
             if scales != 0:
-                _copy(half + lane.scales, scales, num_tokens * NUM_SCALES, later, num_workers, tl.int32, False, SMALL)
+                _copy(half + lane.scales, scales, num_tokens * F.num_scales, later, num_workers, tl.int32, False, SMALL)
             if weights != 0:
                 dst = tl.where(kept != 0, kept, half + lane.slot_values)
-                _copy(dst, weights, num_tokens * SLOTS, later, num_workers, tl.int32, False, SMALL)
-        elif ID is not None:
-            ids_ptr, placement_ptr = ids.to(tl.pointer_type(ID)), int32s(placement)
+                _copy(dst, weights, num_tokens * F.slots, later, num_workers, tl.int32, False, SMALL)
+        elif F.id_dtype is not None:
+            ids_ptr, placement_ptr = ids.to(tl.pointer_type(F.id_dtype)), int32s(placement)
             if program < call.size:
                 _list_tokens(call, lane, turn, routing, ids_ptr, placement_ptr, num_tokens, num_experts, bad_id,
-                             SLOTS, LOW_LATENCY, TOKEN_TILE)  # fmt: skip
+                             F.slots, F.low_latency, F.token_tile)  # fmt: skip
             else:
-                _count_slots(call, lane, turn, ids_ptr, placement_ptr, num_tokens * SLOTS, num_experts,
-                             SLOTS, BY_EXPERT, EXPERT_TILE, SLOT_TILE)  # fmt: skip
+                _count_slots(call, lane, turn, ids_ptr, placement_ptr, num_tokens * F.slots, num_experts,
+                             F.slots, F.by_expert, F.expert_tile, F.slot_tile)  # fmt: skip
 
 
 @device_function

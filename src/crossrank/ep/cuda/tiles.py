@@ -50,10 +50,10 @@ def rows_of(dtype: torch.dtype, hidden: int, aligned: bool, *, as_bits: bool, nb
     aligned = aligned and row_bytes % 16 == 0
     unit = 4 if aligned and as_bits else dtype.itemsize
     return {
-        "DTYPE": _INTEGERS[unit] if as_bits else TRITON_TYPES[dtype],
-        "WIDTH": row_bytes // unit,
-        "ALIGNED": aligned,
-        "BLOCK": min(nbytes // unit, max(128, triton.next_power_of_2(row_bytes // unit))),
+        "dtype": _INTEGERS[unit] if as_bits else TRITON_TYPES[dtype],
+        "width": row_bytes // unit,
+        "aligned": aligned,
+        "block": min(nbytes // unit, max(128, triton.next_power_of_2(row_bytes // unit))),
     }
 
 

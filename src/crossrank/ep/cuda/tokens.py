@@ -19,14 +19,10 @@ from crossrank.toolchain.cuda.jit import device_function
 
 
 @triton.jit
-def fetch_kernel(
-    link, signature, lane, routing, tokens, scales, zero_copy, outputs,
-    SLOTS: tl.constexpr, BY_EXPERT: tl.constexpr,
-    DTYPE: tl.constexpr, WIDTH: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr, NUM_SCALES: tl.constexpr,
-):  # fmt: skip
+def fetch_kernel(link, signature, lane, routing, tokens, scales, zero_copy, outputs, F: tl.constexpr):
     """Read each entry once from its source's half, and write it to its rows."""
     lane, routing = Lane(*lane), Parts(*routing)
-    BLOCKS: tl.constexpr = triton.cdiv(WIDTH, BLOCK)
+    BLOCKS: tl.constexpr = triton.cdiv(F.width, F.block)
     turns = c.open_lane(link, lane)
     turn, num_entries = tl.load(turns + c.OF_DISPATCH), tl.load(int32s(routing.header) + words.NUM_ENTRIES)
     call = c.attach(link, signature)
@@ -36,42 +32,42 @@ def fetch_kernel(
         for item in range(tl.program_id(0), num_entries * BLOCKS, tl.num_programs(0)):
             entry, block = item // BLOCKS, item % BLOCKS
             origin, rows = tl.load(int32s(routing.origins) + entry), ()
-            for slot in tl.static_range(SLOTS if BY_EXPERT else 1):
-                rows += (tl.load(int32s(routing.spots) + entry * SLOTS + slot) if BY_EXPERT else entry,)
+            for slot in tl.static_range(F.slots if F.by_expert else 1):
+                rows += (tl.load(int32s(routing.spots) + entry * F.slots + slot) if F.by_expert else entry,)
             half, token = c.half(call, lane, origin & 63, turn), origin >> 6
-            piece = _read(half + lane.rows, half + lane.scales, token, block, DTYPE, WIDTH, ALIGNED, BLOCK, NUM_SCALES)
+            piece = _read(
+                half + lane.rows, half + lane.scales, token, block, F.dtype, F.width, F.aligned, F.block, F.num_scales
+            )
             for slot in tl.static_range(len(rows)):
                 if rows[slot] >= 0:
-                    _write(tokens, scales, rows[slot], piece, WIDTH, ALIGNED, NUM_SCALES)
+                    _write(tokens, scales, rows[slot], piece, F.width, F.aligned, F.num_scales)
     else:
         c.spoil(outputs)
 
 
 @triton.jit
-def deliver_kernel(
-    link, signature, lane, routing, x, scales, num_tokens, round_scales,
-    SLOTS: tl.constexpr, TERMS: tl.constexpr, QUANTIZE: tl.constexpr,
-    DTYPE: tl.constexpr, WIDTH: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr, NUM_SCALES: tl.constexpr,
-):  # fmt: skip
+def deliver_kernel(link, signature, lane, routing, x, scales, num_tokens, round_scales, F: tl.constexpr):
     """Write each token straight into its receivers' views."""
     lane, routing = Lane(*lane), Parts(*routing)
-    BLOCKS: tl.constexpr = triton.cdiv(WIDTH, BLOCK)
+    BLOCKS: tl.constexpr = triton.cdiv(F.width, F.block)
     turn = tl.load(c.open_lane(link, lane) + c.OF_DISPATCH)
     call = c.attach(link, signature)
     places_ptr = words_at(c.half(call, lane, call.rank, turn ^ 1) + lane.places)
     for item in range(tl.program_id(0), tl.where(call.alive, num_tokens.to(tl.int32) * BLOCKS, 0), tl.num_programs(0)):
         token, block, places = item // BLOCKS, item % BLOCKS, ()
-        for term in tl.static_range(TERMS):
-            present = tl.load(int32s(routing.sent) + token * SLOTS + term) & words.TERM_PRESENT != 0
-            places += (tl.where(present, tl.load(places_ptr + token * TERMS + term), -1),)
-        if QUANTIZE:
-            piece = _read_as_fp8(x, token, block, round_scales, DTYPE, WIDTH, ALIGNED, BLOCK // grouped.SCALE_GROUP)
+        for term in tl.static_range(tl.constexpr(F.terms)):
+            present = tl.load(int32s(routing.sent) + token * F.slots + term) & words.TERM_PRESENT != 0
+            places += (tl.where(present, tl.load(places_ptr + token * F.terms + term), -1),)
+        if F.quantize:
+            piece = _read_as_fp8(
+                x, token, block, round_scales, F.dtype, F.width, F.aligned, F.block // grouped.SCALE_GROUP
+            )
         else:
-            piece = _read(x, scales, token, block, DTYPE, WIDTH, ALIGNED, BLOCK, NUM_SCALES)
-        for term in tl.static_range(TERMS):
+            piece = _read(x, scales, token, block, F.dtype, F.width, F.aligned, F.block, F.num_scales)
+        for term in tl.static_range(tl.constexpr(F.terms)):
             if places[term] >= 0:
                 window, row = signals.window(call, places[term] & 63), places[term] >> 6
-                _write(window + lane.view, window + lane.view_scales, row, piece, WIDTH, ALIGNED, NUM_SCALES)
+                _write(window + lane.view, window + lane.view_scales, row, piece, F.width, F.aligned, F.num_scales)
 
 
 @device_function

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import triton
 
 from crossrank.runtime.cuda import layout
+from crossrank.toolchain.cuda.jit import Constants
 
 
 class Tile(NamedTuple):
@@ -17,7 +18,7 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Form:
+class Form(Constants):
     """What shapes the exchange of a tile, and so is equal on all ranks."""
 
     block_m: int
@@ -25,10 +26,6 @@ class Form:
     num_ranks: int
     dtype: Any
     partials: Any
-
-    def __repr__(self) -> str:
-        """Triton keys its disk cache by this text, so the derived constants are part of it."""
-        return "_".join(str(getattr(self, name)) for name in dir(self) if not name.startswith("_"))
 
     @property
     def word_lanes(self) -> int:
@@ -47,7 +44,7 @@ class Form:
         return triton.next_power_of_2(self.stripe)
 
     @property
-    def slots_bytes(self) -> int:
+    def cells_bytes(self) -> int:
         return self.block_m * self.block_n * self.partials.primitive_bitwidth // 8
 
 

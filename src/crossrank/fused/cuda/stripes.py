@@ -5,9 +5,9 @@ tiles on every rank. Its step s, for its tile i:
 
 1. multiplies tile i, without touching a stage, which gives step s - 1 the time to arrive;
 2. awaits step s - 1;
-3. writes each stripe of tile i into its owner's stage of step s, in the slot that belongs to this source;
-4. folds the slots of tile i - 1 from its own stage of s - 1, and writes the sums to its output and, for an all-reduce,
-   behind the slots of every peer's stage of s, in the place that belongs to this owner;
+3. writes each stripe of tile i into its owner's stage of step s, in the cell that belongs to this source;
+4. folds the cells of tile i - 1 from its own stage of s - 1, and writes the sums to its output and, for an all-reduce,
+   behind the cells of every peer's stage of s, in the place that belongs to this owner;
 5. copies the peers' sums of tile i - 2 from its own stage of s - 1 to its output;
 6. arrives at s.
 
@@ -47,7 +47,7 @@ def product_in_stripes(link, signature, a, b, out, m, n, k, F: tl.constexpr, SCA
         if ok & (tile >= grid) & (tile - grid < num_tiles):
             row_tile, first_column = tile_place(tile - grid, num_row_tiles, n, F)
             mine, folded = _rows_of_stripe(row_tile, num_mine, F)
-            sums = _fold_slots(call, step, folded, F)
+            sums = _fold_cells(call, step, folded, F)
             if not SCATTER:
                 _send_sums(call, step + 1, sums, folded, 1, F)
                 mine += first_mine
@@ -85,7 +85,7 @@ def norm_in_stripes(link, signature, x, residual, weight, normed, total, m, eps,
             ok = signals.await_step(call, step, ok)
         if ok & (tile >= grid) & (tile - grid < num_tiles):
             folded = _rows_of_stripe(tile - grid, _share(m, call.rank, F)[1], F)[1] & present
-            _send_sums(call, step + 1, _fold_slots(call, step, folded, F), folded, 0, F)
+            _send_sums(call, step + 1, _fold_cells(call, step, folded, F), folded, 0, F)
         if ok & (tile >= 2 * grid):
             rows, live = _rows_of_tile(tile - 2 * grid, m, F)
             element, inside = rows * F.width + columns, live & present
@@ -137,17 +137,17 @@ def _rows_of_stripe(row_tile, count, F: tl.constexpr):
 def _send_stripes(call, step, partial, mask, F: tl.constexpr):
     index = tl.arange(0, F.block_m)[:, None]
     window = whole(call.stride // (F.partials.primitive_bitwidth // 8), True)
-    slot_rows = index // F.stripe * window + (call.rank * F.stripe + index % F.stripe) * F.block_n
-    slots = pointer(signals.stage(call, 0, step), F.partials)
-    tl.store(slots + slot_rows + tl.arange(0, F.block_n)[None, :], partial, mask)
+    cell_rows = index // F.stripe * window + (call.rank * F.stripe + index % F.stripe) * F.block_n
+    cells = pointer(signals.stage(call, 0, step), F.partials)
+    tl.store(cells + cell_rows + tl.arange(0, F.block_n)[None, :], partial, mask)
 
 
 @device_function
-def _fold_slots(call, step, mask, F: tl.constexpr):
-    slots = pointer(signals.stage(call, call.rank, step), F.partials) + _offsets(F.stripe_block, F.block_n)
-    total = widen(tl.load(slots, mask, cache_modifier=".cg"))
+def _fold_cells(call, step, mask, F: tl.constexpr):
+    cells = pointer(signals.stage(call, call.rank, step), F.partials) + _offsets(F.stripe_block, F.block_n)
+    total = widen(tl.load(cells, mask, cache_modifier=".cg"))
     for source in tl.static_range(1, tl.constexpr(F.num_ranks)):
-        total += widen(tl.load(slots + source * F.stripe * F.block_n, mask, cache_modifier=".cg"))
+        total += widen(tl.load(cells + source * F.stripe * F.block_n, mask, cache_modifier=".cg"))
     return narrow(total, F.dtype)
 
 
@@ -166,7 +166,7 @@ def _load_sums(call, step, mask, F: tl.constexpr):
 
 @device_function
 def _sums(call, peer, step, F: tl.constexpr):
-    return pointer(signals.stage(call, peer, step) + F.slots_bytes, F.dtype)
+    return pointer(signals.stage(call, peer, step) + F.cells_bytes, F.dtype)
 
 
 @device_function

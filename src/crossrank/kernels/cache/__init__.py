@@ -1,7 +1,7 @@
-"""The paged cache: [pages, page size, KV heads, D], for keys and for values. A slot is page · page size + place.
+"""The paged cache: [pages, page size, KV heads, D], for keys and for values. A location is page · page size + place.
 
-A negative slot or destination page is skipped. Any other index out of range is a ValueError on the CPU. On CUDA, where
-the host doesn't see indices, such a destination is skipped and such a source reads as NaN.
+A negative location or destination page is skipped. Any other index out of range is a ValueError on the CPU. On CUDA,
+where the host doesn't see indices, such a destination is skipped and such a source reads as NaN.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _copy_pages = kernel(reference.copy_pages, "targets")
 
 
 def cache_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-    """Put k and v [T, KV heads, D] in their slots [T], which must differ from each other. Returns the caches."""
+    """Put k and v [T, KV heads, D] in their locations [T], which must differ from each other. Returns the caches."""
     check_write(k, v, k_cache, v_cache, slots)
     if k.numel():
         _cache_write(k, v, k_cache, v_cache, slots.long())

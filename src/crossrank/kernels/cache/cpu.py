@@ -4,41 +4,37 @@ import array
 
 from torch import Tensor
 
-from crossrank.kernels.cpu.paged import cache_numbers, cached_head
-from crossrank.kernels.cpu.rows import Rows, check_indices, share
+from crossrank.kernels.cpu.paged import Cache, cached_head
+from crossrank.kernels.cpu.rows import Rows, check_indices, row_at, share
 from crossrank.numerics.pointers import copy, floats, int64s, tagged
 from crossrank.toolchain.cpu import tape, threads
 from crossrank.toolchain.cpu.jit import jit
 
 
-def cache_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
-    check_slots(slots, k_cache)
-    write(k, k_cache, slots)
-    write(v, v_cache, slots)
+def cache_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, locations: Tensor) -> None:
+    check_locations(locations, k_cache)
+    write(k, k_cache, locations)
+    write(v, v_cache, locations)
 
 
-def check_slots(slots: Tensor, cache: Tensor) -> None:
-    check_indices("slots", slots, cache.shape[0] * cache.shape[1], slots)
+def check_locations(locations: Tensor, cache: Tensor) -> None:
+    check_indices("slots", locations, cache.shape[0] * cache.shape[1], locations)
 
 
-def write(x: Tensor, cache: Tensor, slots: Tensor) -> None:
-    tensors = *Rows.of(x), *cache_numbers(cache), tape.address(slots)
-    threads.run(_write, threads.num_parts(x.numel()), *tensors, cache.shape[1], *x.shape)
+def write(x: Tensor, cache: Tensor, locations: Tensor) -> None:
+    threads.run(_write, threads.num_parts(x.numel()), Rows.of(x), Cache.of(cache), tape.address(locations), *x.shape)
 
 
 @jit
 def _write(
-    part: int, num_parts: int, x_ptr: int, x_head: int, x_token: int,
-    cache_ptr: int, cache_page: int, cache_place: int, cache_head: int,
-    slots_ptr: int, page_size: int, num_tokens: int, num_heads: int, size: int,
-) -> None:  # fmt: skip
-    cache = cache_ptr, cache_page, cache_place, cache_head
+    part: int, num_parts: int, x: Rows, cache: Cache, locations_ptr: int, num_tokens: int, num_heads: int, size: int
+) -> None:
     for token in range(*share(num_tokens, part, num_parts)):
-        slot = int64s(slots_ptr)[token]
-        if slot >= 0:
+        location = int64s(locations_ptr)[token]
+        if location >= 0:
+            page, place = location // cache.page_size, location % cache.page_size
             for head in range(num_heads):
-                source = floats(x_ptr) + (token * x_token + head * x_head)
-                copy(cached_head(cache, slot // page_size, slot % page_size, head), source, size)
+                copy(cached_head(cache, page, place, head), row_at(x, token, head), size)
 
 
 def copy_pages(sources: list[Tensor], src_pages: Tensor, targets: list[Tensor], dst_pages: Tensor) -> None:

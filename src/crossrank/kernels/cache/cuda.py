@@ -7,38 +7,38 @@ from crossrank.toolchain.cuda.jit import device_function
 _WRITE_TILE = 2048  # elements of k, and of v
 
 
-def cache_write(k, v, k_cache, v_cache, slots):
+def cache_write(k, v, k_cache, v_cache, locations):
     num_tokens, num_heads, size = k.shape
     num_pages, page_size = k_cache.shape[:2]
     block_d = triton.next_power_of_2(size)
     block_rows = max(1, _WRITE_TILE // block_d)
     _cache_write[(triton.cdiv(num_tokens * num_heads, block_rows),)](
-        k, k.stride(), v, v.stride(), k_cache, k_cache.stride(), v_cache, v_cache.stride(), slots,
+        k, k.stride(), v, v.stride(), k_cache, k_cache.stride(), v_cache, v_cache.stride(), locations,
         num_tokens, num_pages * page_size, num_heads, size, page_size, block_rows, block_d, **launch_options(k),
     )  # fmt: skip
 
 
 @device_function
-def slot_rows(cache_ptr, strides, slot, heads, PAGE: tl.constexpr):
-    return cache_ptr + slot // PAGE * strides[0] + slot % PAGE * strides[1] + heads * strides[2]
+def location_rows(cache_ptr, strides, location, heads, PAGE: tl.constexpr):
+    return cache_ptr + location // PAGE * strides[0] + location % PAGE * strides[1] + heads * strides[2]
 
 
-@triton.jit(do_not_specialize=["slots_ptr", "num_tokens", "num_slots"])
+@triton.jit(do_not_specialize=["locations_ptr", "num_tokens", "num_locations"])
 def _cache_write(
-    k_ptr, k_strides, v_ptr, v_strides, k_cache_ptr, k_cache_strides, v_cache_ptr, v_cache_strides, slots_ptr,
-    num_tokens, num_slots,
+    k_ptr, k_strides, v_ptr, v_strides, k_cache_ptr, k_cache_strides, v_cache_ptr, v_cache_strides, locations_ptr,
+    num_tokens, num_locations,
     HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     tokens, heads, dims = rows // HEADS, rows % HEADS, tl.arange(0, BLOCK_D)[None, :]
     inside = (tokens < num_tokens)[:, None] & (dims < D)
     await_inputs()
-    slots = tl.load(slots_ptr + tokens, tokens < num_tokens, -1)
+    locations = tl.load(locations_ptr + tokens, tokens < num_tokens, -1)
     k = tl.load(k_ptr + (tokens * k_strides[0] + heads * k_strides[1])[:, None] + dims, inside)
     v = tl.load(v_ptr + (tokens * v_strides[0] + heads * v_strides[1])[:, None] + dims, inside)
-    inside &= ((slots >= 0) & (slots < num_slots))[:, None]
-    tl.store(slot_rows(k_cache_ptr, k_cache_strides, slots, heads, PAGE)[:, None] + dims, k, inside)
-    tl.store(slot_rows(v_cache_ptr, v_cache_strides, slots, heads, PAGE)[:, None] + dims, v, inside)
+    inside &= ((locations >= 0) & (locations < num_locations))[:, None]
+    tl.store(location_rows(k_cache_ptr, k_cache_strides, locations, heads, PAGE)[:, None] + dims, k, inside)
+    tl.store(location_rows(v_cache_ptr, v_cache_strides, locations, heads, PAGE)[:, None] + dims, v, inside)
 
 
 def copy_pages(sources, src_pages, targets, dst_pages):

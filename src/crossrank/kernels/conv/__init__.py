@@ -1,8 +1,8 @@
 """A causal depthwise convolution of width 4, then silu. weight is [C, 4], newest input last.
 
-state [slots, C, 3] holds each sequence's last 3 inputs, oldest first, and is updated in place. It may have any strides;
-the transpose of a dense [slots, 3, C] is fastest. Sequence b uses `slots[b]`, which no other sequence may use, and
-starts from zeros where `fresh[b]`. A negative slot gives zeros and changes nothing. One past the end is a ValueError on
+state [seats, C, 3] holds each sequence's last 3 inputs, oldest first, and is updated in place. It may have any strides;
+the transpose of a dense [seats, 3, C] is fastest. Sequence b uses `slots[b]`, which no other sequence may use, and
+starts from zeros where `fresh[b]`. A negative seat gives zeros and changes nothing. One past the end is a ValueError on
 the CPU, and gives NaN on CUDA.
 """
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from crossrank.checks import as_int32, check, check_writable, output
 from crossrank.kernels._dispatch import kernel
 from crossrank.kernels.conv import reference
-from crossrank.kernels.sequences import checked_slots, count_sequences
+from crossrank.kernels.sequences import checked_seats, count_sequences
 
 _causal_conv_step = kernel(reference.causal_conv_step, "state", "out", any_strides=("state",))
 _causal_conv = kernel(reference.causal_conv, "state", "out", any_strides=("state",))
@@ -28,7 +28,7 @@ def causal_conv_step(
 ) -> Tensor:
     """One token of each sequence: x [B, C]."""
     out = _check_call(x, weight, state, out)
-    slots = checked_slots(slots, state, len(x), fresh)
+    slots = checked_seats(slots, state, len(x), fresh)
     if out.numel():
         _causal_conv_step(x, weight.contiguous(), state, slots, fresh, out)
     return out
@@ -46,7 +46,7 @@ def causal_conv(
 ) -> Tensor:
     """Rows `starts[b]` up to `starts[b + 1]` of x [T, C] are sequence b's next tokens. `out` must not overlap x."""
     out = _check_call(x, weight, state, out)
-    slots = checked_slots(slots, state, count_sequences(starts), fresh)
+    slots = checked_seats(slots, state, count_sequences(starts), fresh)
     if out is x:
         raise ValueError("out can't be x, since each token's output depends on the inputs before it")
     if out.numel() and len(slots):

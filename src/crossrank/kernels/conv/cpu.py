@@ -7,7 +7,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from crossrank.kernels.cpu.rows import share
-from crossrank.kernels.sequences.cpu import checked_batch, find_sequence
+from crossrank.kernels.sequences.cpu import Batch, checked_batch, find_sequence
 from crossrank.numerics.pointers import clear, float32s, floats, load, load_all, lowering, store, store_all, tagged
 from crossrank.toolchain.cpu import simd, tape, threads
 from crossrank.toolchain.cpu.jit import jit
@@ -18,19 +18,19 @@ _PART_BYTES = 7 * _BLOCK * 4
 
 
 def causal_conv_step(
-    x: Tensor, weight: Tensor, state: Tensor, slots: Tensor, fresh: Tensor | None, out: Tensor
+    x: Tensor, weight: Tensor, state: Tensor, seats: Tensor, fresh: Tensor | None, out: Tensor
 ) -> None:
-    causal_conv(x, weight, state, slots, None, fresh, out)
+    causal_conv(x, weight, state, seats, None, fresh, out)
 
 
 def causal_conv(
-    x: Tensor, weight: Tensor, state: Tensor, slots: Tensor, starts: Tensor | None, fresh: Tensor | None, out: Tensor
+    x: Tensor, weight: Tensor, state: Tensor, seats: Tensor, starts: Tensor | None, fresh: Tensor | None, out: Tensor
 ) -> None:
-    batch = checked_batch(slots, starts, fresh, len(state), len(x))
+    batch = checked_batch(seats, starts, fresh, len(state), len(x))
     num_parts = threads.num_parts(4 * x.numel())
     threads.run(
-        _conv, num_parts, tagged(x), x.stride(0), tagged(weight), tagged(state), *state.stride(), *batch,
-        tagged(out), out.stride(0), len(slots), x.shape[1], tape.scratch("conv", num_parts * _PART_BYTES),
+        _conv, num_parts, tagged(x), x.stride(0), tagged(weight), tagged(state), *state.stride(), batch,
+        tagged(out), out.stride(0), len(seats), x.shape[1], tape.scratch("conv", num_parts * _PART_BYTES),
     )  # fmt: skip
 
 
@@ -60,23 +60,23 @@ def _copy_strided(dst: Any, dst_stride: int, src: Any, src_stride: int, count: i
 @jit
 def _conv(
     part: int, num_parts: int, x_ptr: int, x_stride: int, weight_ptr: int,
-    state_ptr: int, state_slot: int, state_channel: int, state_age: int,
-    slots_ptr: int, starts_ptr: int, fresh_ptr: int,
+    state_ptr: int, state_seat: int, state_channel: int, state_age: int,
+    batch: Batch,
     out_ptr: int, out_stride: int, num_sequences: int, num_channels: int, scratch_ptr: int,
 ) -> None:  # fmt: skip
     taps = float32s(scratch_ptr + part * _PART_BYTES)
     past, num_blocks = taps + 4 * _BLOCK, (num_channels + _BLOCK - 1) // _BLOCK
     for task in range(*share(num_blocks * num_sequences, part, num_parts)):
-        slot, start, end, fresh = find_sequence((slots_ptr, starts_ptr, fresh_ptr), task % num_sequences)
+        seat, start, end, fresh = find_sequence(batch, task % num_sequences)
         first = task // num_sequences * _BLOCK
         width = min(_BLOCK, num_channels - first)
-        if slot < 0 or start == end:
+        if seat < 0 or start == end:
             for token in range(start, end):
                 clear(floats(out_ptr) + (token * out_stride + first), width)
             continue
         for i in range(0, width, LANES):
             _store_taps(taps + i, floats(weight_ptr) + 4 * (first + i), 4 * (width - i))
-        state = floats(state_ptr) + (slot * state_slot + first * state_channel)
+        state = floats(state_ptr) + (seat * state_seat + first * state_channel)
         clear(past, 3 * _BLOCK)
         for age in range(0 if fresh else 3):
             _copy_strided(past + age * _BLOCK, 1, state + age * state_age, state_channel, width)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows, silu
-from crossrank.kernels.sequences.cuda import find_slot, find_tile, max_tiles, peek_slot
+from crossrank.kernels.sequences.cuda import find_seat, find_tile, max_tiles, peek_seat
 from crossrank.numerics.cuda import narrow, widen
 from crossrank.toolchain.cuda.jit import device_function
 
@@ -13,18 +13,18 @@ _STEP_TILE = 1, 256, 4
 _TILE = 8, 512, 4
 
 
-def causal_conv_step(x, weight, state, slots, fresh, out):
-    _launch(x, weight, state, slots, None, fresh, out, len(x), *_STEP_TILE)
+def causal_conv_step(x, weight, state, seats, fresh, out):
+    _launch(x, weight, state, seats, None, fresh, out, len(x), *_STEP_TILE)
 
 
-def causal_conv(x, weight, state, slots, starts, fresh, out):
-    _launch(x, weight, state, slots, starts, fresh, out, max_tiles(len(x), len(slots), _TILE[0]), *_TILE)
+def causal_conv(x, weight, state, seats, starts, fresh, out):
+    _launch(x, weight, state, seats, starts, fresh, out, max_tiles(len(x), len(seats), _TILE[0]), *_TILE)
 
 
-def _launch(x, weight, state, slots, starts, fresh, out, num_tiles, block_t, block_c, num_warps):
+def _launch(x, weight, state, seats, starts, fresh, out, num_tiles, block_t, block_c, num_warps):
     _conv[(num_tiles * triton.cdiv(x.shape[1], block_c),)](
-        x, x.stride(0), weight, state, state.stride(), slots, starts, fresh, out, out.stride(0),
-        len(x), len(slots), len(state), x.shape[1], block_t, block_c, num_warps=num_warps, **launch_options(x),
+        x, x.stride(0), weight, state, state.stride(), seats, starts, fresh, out, out.stride(0),
+        len(x), len(seats), len(state), x.shape[1], block_t, block_c, num_warps=num_warps, **launch_options(x),
     )  # fmt: skip
 
 
@@ -35,17 +35,17 @@ def _load_row(x_ptrs, x_stride, state_ptrs, state_stride, row, inside, resumed):
     return tl.where(row < 0, tl.load(state_ptrs + (row + 3) * state_stride, inside & resumed & (row < 0), 0.0), new)
 
 
-@triton.jit(do_not_specialize=["slots_ptr", "starts_ptr", "fresh_ptr", "num_tokens", "num_sequences", "num_slots"])
+@triton.jit(do_not_specialize=["seats_ptr", "starts_ptr", "fresh_ptr", "num_tokens", "num_sequences", "num_seats"])
 def _conv(
-    x_ptr, x_stride, weight_ptr, state_ptr, state_strides, slots_ptr, starts_ptr, fresh_ptr, out_ptr, out_stride,
-    num_tokens, num_sequences, num_slots, C: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
+    x_ptr, x_stride, weight_ptr, state_ptr, state_strides, seats_ptr, starts_ptr, fresh_ptr, out_ptr, out_stride,
+    num_tokens, num_sequences, num_seats, C: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     BLOCKS: tl.constexpr = (C + BLOCK_C - 1) // BLOCK_C
     tile, first_channel = tl.program_id(0) // BLOCKS, (tl.program_id(0) % BLOCKS).to(tl.int64) * BLOCK_C
     age_stride = tl.cast(state_strides[2], tl.int64)
     if starts_ptr is None:
         if first_channel + BLOCK_C <= C:
-            likely, exists = peek_slot(slots_ptr, tile, num_slots)
+            likely, exists = peek_seat(seats_ptr, tile, num_seats)
             prefetch_rows(weight_ptr + 4 * first_channel, 0, tile == 0, 4 * BLOCK_C)
             dense = exists * (state_strides[1] == 1)
             prefetch_rows(state_ptr + likely * state_strides[0] + first_channel, age_stride, 3 * dense, BLOCK_C)
@@ -57,11 +57,11 @@ def _conv(
         if first >= count:
             return
         count, first = count.to(tl.int64), first.to(tl.int64)
-    slot, resumed, present, absent = find_slot(slots_ptr, fresh_ptr, sequence, num_slots)
+    seat, resumed, present, absent = find_seat(seats_ptr, fresh_ptr, sequence, num_seats)
     channels = first_channel + tl.arange(0, BLOCK_C)
     inside = channels < C
     x_ptrs = x_ptr + start * x_stride + channels
-    state_ptrs = state_ptr + slot * state_strides[0] + channels * state_strides[1]
+    state_ptrs = state_ptr + seat * state_strides[0] + channels * state_strides[1]
 
     # Every load comes before the first store, so that all are in flight together.
     rows, taps = (), ()  # type: tuple, tuple

@@ -1,4 +1,4 @@
-"""The definitions. The state is [slots, channels, 3], oldest input first."""
+"""The definitions. The state is [seats, channels, 3], oldest input first."""
 
 import torch
 from torch import Tensor
@@ -13,12 +13,12 @@ def causal_conv_step(
 def causal_conv(
     x: Tensor, weight: Tensor, state: Tensor, slots: Tensor, starts: Tensor, fresh: Tensor | None, out: Tensor
 ) -> None:
-    for sequence, slot in enumerate(slots.tolist()):
+    for sequence, seat in enumerate(slots.tolist()):
         start, end = starts[sequence : sequence + 2].tolist()
-        if slot < 0 or start == end:
+        if seat < 0 or start == end:
             out[start:end] = 0
             continue
-        past = torch.zeros_like(state[slot]) if fresh is not None and fresh[sequence] else state[slot]
+        past = torch.zeros_like(state[seat]) if fresh is not None and fresh[sequence] else state[seat]
         inputs = torch.cat([past.T.float(), x[start:end].float()])
         out[start:end] = torch.nn.functional.silu((inputs.unfold(0, 4, 1) * weight.float()).sum(-1))
-        state[slot] = inputs[-3:].T
+        state[seat] = inputs[-3:].T

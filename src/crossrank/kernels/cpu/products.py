@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from crossrank.kernels.cpu import mixed, tiles
-from crossrank.kernels.cpu.rows import Rows, round_up, share
+from crossrank.kernels.cpu.rows import Rows, Scratch, round_up, row_at, scratch_of, share
 from crossrank.kernels.cpu.tiles import DOT_TOKENS, STEP_TOKENS, TILE_ROWS
 from crossrank.numerics.pointers import copy, float32s, floats, int32s, load, load_all, store, tagged
-from crossrank.toolchain.cpu import simd, tape, threads
+from crossrank.toolchain.cpu import simd, threads
 from crossrank.toolchain.cpu.jit import jit
 from crossrank.toolchain.cpu.simd import HAS_AVX512, HAS_BF16_DOT, LANES
 
@@ -30,6 +30,15 @@ class Groups(NamedTuple):
     sizes: int = 0
     offsets: int = 0
     padded: int = 0
+
+
+class _ProductShape(NamedTuple):
+    num_experts: int
+    height: int
+    depth: int
+    paired: int  # whether a word holds two bfloat16 elements, for the processor's dot product
+    words: int  # in a packed row
+    chunk: int  # tokens that are packed at a time
 
 
 def multiply(
@@ -52,15 +61,15 @@ def multiply(
     chunk = min(chunk, round_up(max(groups.num_rows, 1), LANES))
     part_bytes = 4 * ((LANES + TILE_ROWS) * (words + LANES) + chunk * (words + _BLOCK) + LANES * _BLOCK)
     num_parts = threads.num_parts(height * depth * groups.num_rows)
+    shape = _ProductShape(num_experts, height, depth, int(paired), words, chunk)
     threads.run(
-        _multiply, num_parts, *x, *Rows.of(weight), *out, *groups,
-        num_experts, height, depth, tagged(bias), int(swiglu), row_to_slot, top_k,
-        int(paired), words, chunk, tape.scratch("product", num_parts * part_bytes), part_bytes,
+        _multiply, num_parts, x, Rows.of(weight), out, groups, shape, tagged(bias), int(swiglu), row_to_slot, top_k,
+        Scratch.of("product", num_parts, part_bytes),
     )  # fmt: skip
 
 
 @jit
-def group_rows(groups: tuple[int, int, int, int], expert: int, position: int) -> tuple[int, int, int]:
+def group_rows(groups: Groups, expert: int, position: int) -> tuple[int, int, int]:
     """An expert's first row, its end, and the `position` to pass for the next expert. The first one's is 0."""
     num_rows, sizes, offsets, padded = groups
     size = max(int32s(sizes)[expert], 0) if sizes else num_rows
@@ -70,16 +79,12 @@ def group_rows(groups: tuple[int, int, int, int], expert: int, position: int) ->
 
 @jit
 def _multiply(
-    part: int, num_parts: int,
-    x_ptr: int, x_stride: int, x_group: int,
-    w_ptr: int, w_stride: int, w_group: int,
-    out_ptr: int, out_stride: int, out_group: int,
-    num_rows: int, sizes_ptr: int, offsets_ptr: int, padded: int,
-    num_experts: int, height: int, depth: int, bias_ptr: int, swiglu: int, slots_ptr: int, top_k: int,
-    paired: int, words: int, chunk: int, scratch_ptr: int, part_bytes: int,
+    part: int, num_parts: int, xs: Rows, weights: Rows, outs: Rows, groups: Groups, shape: _ProductShape,
+    bias_ptr: int, swiglu: int, slots_ptr: int, top_k: int, scratch: Scratch,
 ) -> None:  # fmt: skip
-    groups, pitch = (num_rows, sizes_ptr, offsets_ptr, padded), words + LANES
-    staged = float32s(scratch_ptr + part * part_bytes)  # [16][pitch]: rows of x, as words
+    num_experts, height, depth, paired, words, chunk = shape
+    pitch = words + LANES
+    staged = float32s(scratch_of(scratch, part))  # [16][pitch]: rows of x, as words
     widened = staged + LANES * pitch  # [TILE_ROWS][pitch]: rows of the weight, as float32
     packed = widened + TILE_ROWS * pitch  # [vector][words][16]
     results = packed + chunk * words  # [vector][block][16]
@@ -98,8 +103,7 @@ def _multiply(
     position = 0
     for expert in range(num_experts):
         start, end, position = group_rows(groups, expert, position)
-        x, weight = floats(x_ptr) + expert * x_group, floats(w_ptr) + expert * w_group
-        matrix = weight, w_stride, half, height, depth
+        matrix = row_at(weights, expert, 0), weights.stride, half, height, depth
         for first in range(start, end, chunk):
             count = min(chunk, end - first)
             num_vectors = (count + LANES - 1) // LANES
@@ -112,7 +116,7 @@ def _multiply(
             unit = 1 if count == 1 else DOT_TOKENS if count <= _FEW_TOKENS else LANES
             for token in range((count + unit - 1) // unit * unit):
                 row, place = first + min(token, count - 1), staged + token % LANES * pitch
-                source = x + (slots[row] // top_k if slots else row) * x_stride
+                source = row_at(xs, expert, slots[row] // top_k if slots else row)
                 if paired:
                     copy(place, source, depth)
                 else:
@@ -131,7 +135,7 @@ def _multiply(
                     if lane == 0 and count > _FEW_TOKENS:
                         for offset in range(0, _BLOCK, LANES):
                             tiles.transpose(sums + offset, _BLOCK, results + token * _BLOCK + offset * LANES, LANES)
-                    out = floats(out_ptr) + expert * out_group + (first + token) * out_stride
+                    out = row_at(outs, expert, first + token)
                     left, right = load_all(sums, lane * _BLOCK), load_all(sums, lane * _BLOCK + LANES)
                     if bias:
                         left, right = left + load(bias, column, half), right + load(bias, half + column, height)

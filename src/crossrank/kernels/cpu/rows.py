@@ -1,10 +1,10 @@
-"""Strided rows as the three numbers that a kernel takes, and the check of the indices that pick among them."""
+"""The records by which a kernel takes strided rows and scratch, and the check of the indices that pick rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from crossrank.numerics.pointers import int64s, tagged
+from crossrank.numerics.pointers import floats, int64s, tagged
 from crossrank.toolchain.cpu import tape
 from crossrank.toolchain.cpu.jit import jit
 
@@ -22,6 +22,27 @@ class Rows(NamedTuple):
             return Rows(0, 0)
         strides = tensor.stride()
         return Rows(tagged(tensor), strides[-2], strides[0] if len(strides) == 3 else 0)
+
+
+@jit(forceinline=True)
+def row_at(rows: Rows, group: int, row: int) -> Any:
+    return floats(rows.tagged) + (group * rows.group_stride + row * rows.stride)
+
+
+class Scratch(NamedTuple):
+    """Equal shares of memory for a kernel's parts."""
+
+    address: int
+    part_bytes: int
+
+    @staticmethod
+    def of(name: str, num_parts: int, part_bytes: int) -> "Scratch":
+        return Scratch(tape.scratch(name, num_parts * part_bytes), part_bytes)
+
+
+@jit(forceinline=True)
+def scratch_of(scratch: Scratch, part: int) -> int:
+    return scratch.address + part * scratch.part_bytes
 
 
 def round_up(size: int, multiple: int) -> int:

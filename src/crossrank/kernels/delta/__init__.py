@@ -2,7 +2,7 @@
 
     S ← αS;  u = β(v - Sᵀk);  S ← S + kuᵀ;  o = Sᵀq / √K
 
-Value head h uses key head h // (value heads / key heads). state is float32 [slots, value heads, K, V] and is updated
+Value head h uses key head h // (value heads / key heads). state is float32 [seats, value heads, K, V] and is updated
 in place. `slots` and `fresh` are as in `causal_conv`.
 """
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from crossrank.checks import FLOATS, as_int32, check, check_count, check_writable, output
 from crossrank.kernels._dispatch import kernel
 from crossrank.kernels.delta import reference
-from crossrank.kernels.sequences import checked_slots, count_sequences
+from crossrank.kernels.sequences import checked_seats, count_sequences
 
 _delta_gates = kernel(reference.delta_gates, "out")
 _qk_map = kernel(reference.qk_map, "out")
@@ -66,7 +66,7 @@ def delta_rule_step(
             f"with key heads that divide {num_heads}, not {width}"
         )
     _check_gates(b, a, a_log, dt_bias, num_sequences, num_heads)
-    slots = checked_slots(slots, state, num_sequences, fresh)
+    slots = checked_seats(slots, state, num_sequences, fresh)
     out = _output(out, qkv, (num_sequences, num_heads, value_size))
     if num_sequences:
         _delta_rule_step(qkv, b, a, a_log, dt_bias, state, slots, fresh, out)
@@ -98,7 +98,7 @@ def delta_rule(
     shape = check("v", v, (num_tokens, num_heads, value_size), (q.dtype,))
     check("beta", beta, (num_tokens, num_heads))
     check("log_alpha", log_alpha, (num_tokens, num_heads))
-    slots = checked_slots(slots, state, count_sequences(starts), fresh)
+    slots = checked_seats(slots, state, count_sequences(starts), fresh)
     out = _output(out, v, shape)
     if num_tokens and len(slots):
         _delta_rule(q, k, v, beta, log_alpha, state, slots, as_int32(starts), fresh, bool(normalize), out)
@@ -123,7 +123,7 @@ def _check_keys(q: Tensor, k: Tensor, num_value_heads: int) -> torch.Size:
 def _check_state(state: Tensor) -> torch.Size:
     shape = check_writable("state", state, (None, None, None, None), (torch.float32,)).shape
     if not (shape[1] and shape[2] and shape[3]):
-        raise ValueError(f"a slot of the state can't be empty, but state has shape {list(shape)}")
+        raise ValueError(f"a seat of the state can't be empty, but state has shape {list(shape)}")
     return shape
 
 

@@ -3,18 +3,33 @@ recurrence needs fewer operations than the chunked form does.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from crossrank.kernels.cpu.rows import Rows, round_up, share
+from crossrank.kernels.cpu.rows import Rows, Scratch, round_up, row_at, scratch_of, share
 from crossrank.kernels.delta.reference import split_packed
-from crossrank.kernels.sequences.cpu import checked_batch, find_sequence
+from crossrank.kernels.sequences.cpu import Batch, checked_batch, find_sequence
 from crossrank.numerics.pointers import clear, float32s, floats, load, store, tagged
 from crossrank.toolchain.cpu import simd, tape, threads
 from crossrank.toolchain.cpu.jit import jit
 from crossrank.toolchain.cpu.simd import LANES
+
+
+class _States(NamedTuple):
+    address: int
+    seat_stride: int
+    head_stride: int
+    pitch: int  # between a state's rows
+
+
+class _RuleShape(NamedTuple):
+    num_sequences: int
+    num_heads: int
+    group_size: int  # value heads that share a key head
+    key_size: int
+    value_size: int
 
 
 def delta_gates(b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor, log: bool, out: Tensor) -> None:
@@ -36,13 +51,13 @@ def delta_rule_step(
     a_log: Tensor,
     dt_bias: Tensor,
     state: Tensor,
-    slots: Tensor,
+    seats: Tensor,
     fresh: Tensor | None,
     out: Tensor,
 ) -> None:
     gates = torch.empty(2, *b.shape, dtype=torch.float32, device="cpu")
     delta_gates(b, a, a_log, dt_bias, True, gates)
-    delta_rule(*split_packed(qkv, state), gates[0], gates[1], state, slots, None, fresh, True, out)
+    delta_rule(*split_packed(qkv, state), gates[0], gates[1], state, seats, None, fresh, True, out)
 
 
 def delta_rule(
@@ -52,20 +67,20 @@ def delta_rule(
     beta: Tensor,
     log_alpha: Tensor,
     state: Tensor,
-    slots: Tensor,
+    seats: Tensor,
     starts: Tensor | None,
     fresh: Tensor | None,
     normalize: bool,
     out: Tensor,
 ) -> None:
-    num_slots, num_heads, key_size, value_size = state.shape
-    batch = checked_batch(slots, starts, fresh, num_slots, len(q))
-    num_parts, part_bytes = threads.num_parts(v.numel() * key_size), round_up(2 * key_size * 4, 64)
+    num_seats, num_heads, key_size, value_size = state.shape
+    batch = checked_batch(seats, starts, fresh, num_seats, len(q))
+    num_parts = threads.num_parts(v.numel() * key_size)
+    shape = _RuleShape(len(seats), num_heads, num_heads // q.shape[1], key_size, value_size)
     threads.run(
-        _rule, num_parts, *Rows.of(q), *Rows.of(k), *Rows.of(v), *Rows.of(out),
-        tagged(beta), beta.stride(0), tagged(log_alpha), log_alpha.stride(0), tape.address(state), *state.stride()[:3],
-        *batch, len(slots), num_heads, num_heads // q.shape[1], key_size, value_size, int(normalize),
-        tape.scratch("delta", num_parts * part_bytes), part_bytes,
+        _rule, num_parts, *map(Rows.of, (q, k, v, out, beta, log_alpha)),
+        _States(tape.address(state), *state.stride()[:3]), batch, shape, int(normalize),
+        Scratch.of("delta", num_parts, round_up(2 * key_size * 4, 64)),
     )  # fmt: skip
 
 
@@ -141,31 +156,28 @@ def _store_four(row: Any, end: int, first: Any, second: Any, third: Any, fourth:
 
 @jit
 def _rule(
-    part: int, num_parts: int, q_ptr: int, q_head: int, q_token: int, k_ptr: int, k_head: int, k_token: int,
-    v_ptr: int, v_head: int, v_token: int, out_ptr: int, out_head: int, out_token: int,
-    beta_ptr: int, beta_token: int, log_alpha_ptr: int, log_alpha_token: int,
-    state_ptr: int, state_slot: int, state_head: int, pitch: int, slots_ptr: int, starts_ptr: int, fresh_ptr: int,
-    num_sequences: int, num_heads: int, group_size: int, key_size: int, value_size: int, normalize: int,
-    scratch_ptr: int, part_bytes: int,
+    part: int, num_parts: int, qs: Rows, ks: Rows, vs: Rows, outs: Rows, betas: Rows, log_alphas: Rows,
+    states: _States, batch: Batch, shape: _RuleShape, normalize: int, scratch: Scratch,
 ) -> None:  # fmt: skip
-    q = float32s(scratch_ptr + part * part_bytes)
+    num_sequences, num_heads, group_size, key_size, value_size = shape
+    q, pitch = float32s(scratch_of(scratch, part)), states.pitch
     k = q + key_size
     for task in range(*share(num_heads * num_sequences, part, num_parts)):
-        slot, start, end, fresh = find_sequence((slots_ptr, starts_ptr, fresh_ptr), task % num_sequences)
+        seat, start, end, fresh = find_sequence(batch, task % num_sequences)
         head = task // num_sequences
-        state = float32s(state_ptr) + (slot * state_slot + head * state_head)
+        state = float32s(states.address) + (seat * states.seat_stride + head * states.head_stride)
         for token in range(start, end):
-            out = floats(out_ptr) + (token * out_token + head * out_head)
-            if slot < 0:
+            out = row_at(outs, token, head)
+            if seat < 0:
                 clear(out, value_size)
                 continue
             for i in range(key_size if fresh and token == start else 0):
                 clear(state + i * pitch, value_size)
             key_head = head // group_size
-            _scale_row(q, floats(q_ptr) + (token * q_token + key_head * q_head), key_size, key_size**-0.5, normalize)
-            _scale_row(k, floats(k_ptr) + (token * k_token + key_head * k_head), key_size, 1.0, normalize)
-            v = floats(v_ptr) + (token * v_token + head * v_head)
-            alpha = math.exp(floats(log_alpha_ptr)[token * log_alpha_token + head])
-            beta = floats(beta_ptr)[token * beta_token + head]
+            _scale_row(q, row_at(qs, token, key_head), key_size, key_size**-0.5, normalize)
+            _scale_row(k, row_at(ks, token, key_head), key_size, 1.0, normalize)
+            v = row_at(vs, token, head)
+            alpha = math.exp(row_at(log_alphas, 0, token)[head])
+            beta = row_at(betas, 0, token)[head]
             for first in range(0, value_size, 64):
                 _step(state + first, pitch, q, k, v + first, out + first, alpha, beta, key_size, value_size - first)

@@ -1,4 +1,4 @@
-"""The definitions. The state is float32 [slots, value heads, K, V]."""
+"""The definitions. The state is float32 [seats, value heads, K, V]."""
 
 import torch
 from torch import Tensor
@@ -58,16 +58,16 @@ def delta_rule(
         q, k = (x.float() * torch.rsqrt(x.float().square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
     mapped = state.new_empty(2, len(q), v.shape[1], q.shape[2])
     qk_map(q, k, mapped)
-    for sequence, slot in enumerate(slots.tolist()):
+    for sequence, seat in enumerate(slots.tolist()):
         start, end = starts[sequence : sequence + 2].tolist()
-        if slot < 0 or start == end:
+        if seat < 0 or start == end:
             out[start:end] = 0
             continue
-        s = torch.zeros_like(state[slot]) if fresh is not None and fresh[sequence] else state[slot]
+        s = torch.zeros_like(state[seat]) if fresh is not None and fresh[sequence] else state[seat]
         for t in range(start, end):
             query, key = mapped[:, t, :, :, None]
             s = s * log_alpha[t, :, None, None].float().exp()
             u = beta[t, :, None].float() * (v[t].float() - (s * key).sum(1))
             s = s + key * u[:, None]
             out[t] = (s * query).sum(1)
-        state[slot] = s
+        state[seat] = s

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from crossrank.kernels.cpu.products import Groups, group_rows, multiply
-from crossrank.kernels.cpu.rows import Rows, share
+from crossrank.kernels.cpu.rows import Rows, row_at, share
 from crossrank.kernels.grouped.reference import SCALE_GROUP
-from crossrank.numerics.pointers import e4m3s, floats, load, store, tag
+from crossrank.numerics.pointers import e4m3s, load, store, tag
 from crossrank.toolchain.cpu import tape, threads
 from crossrank.toolchain.cpu.jit import jit
 from crossrank.toolchain.cpu.simd import LANES
@@ -26,25 +26,22 @@ def _scaled(x: Tensor, scales: Tensor, groups: Groups, num_experts: int, dtype: 
     address = tape.scratch("scaled rows", x.numel() * dtype.itemsize)
     rows = Rows(tag(address, dtype), depth, groups.padded * groups.num_rows * depth)
     source = tape.address(x), x.stride(-2), groups.padded * x.stride(0)
-    threads.run(_scale, threads.num_parts(x.numel()), *source, *Rows.of(scales), *rows, *groups, num_experts, depth)
+    threads.run(_scale, threads.num_parts(x.numel()), *source, Rows.of(scales), rows, groups, num_experts, depth)
     return rows
 
 
 @jit
 def _scale(
-    part: int, num_parts: int,
-    x_ptr: int, x_stride: int, x_group: int,
-    scales_ptr: int, scales_stride: int, scales_group: int,
-    out_ptr: int, out_stride: int, out_group: int,
-    num_rows: int, sizes_ptr: int, offsets_ptr: int, padded: int, num_experts: int, depth: int,
+    part: int, num_parts: int, x_ptr: int, x_stride: int, x_group: int, all_scales: Rows, outs: Rows, groups: Groups,
+    num_experts: int, depth: int,
 ) -> None:  # fmt: skip
     position = 0
     for expert in range(num_experts):
-        start, end, position = group_rows((num_rows, sizes_ptr, offsets_ptr, padded), expert, position)
+        start, end, position = group_rows(groups, expert, position)
         low, high = share(end - start, part, num_parts)
         for row in range(start + low, start + high):
             x = e4m3s(x_ptr) + (expert * x_group + row * x_stride)
-            scales = floats(scales_ptr) + (expert * scales_group + row * scales_stride)
-            out = floats(out_ptr) + (expert * out_group + row * out_stride)
+            scales = row_at(all_scales, expert, row)
+            out = row_at(outs, expert, row)
             for i in range(0, depth, LANES):
                 store(out, i, depth, load(x, i, depth) * scales[i // SCALE_GROUP])

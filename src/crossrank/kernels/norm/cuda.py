@@ -1,15 +1,25 @@
 """Triton RMS norms. A program holds whole rows in registers, and reads a row twice only if it is too long for that."""
 
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows, silu
 from crossrank.numerics.cuda import narrow, widen
-from crossrank.toolchain.cuda.jit import device_function
+from crossrank.toolchain.cuda.jit import Constants, Strided, device_function
 
 _LEAST_TILE = 2048
 _LONGEST_ROW = 16384
+
+
+@dataclass(frozen=True, repr=False)
+class _Form(Constants):
+    heads: int  # rows of one token
+    width: int
+    rows: int  # in a tile
+    block: int
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, out: Tensor) -> None:
@@ -31,53 +41,51 @@ def _launch(
     num_rows = x.numel() // width
     block = min(triton.next_power_of_2(width), _LONGEST_ROW)
     rows = max(_LEAST_TILE // block, 1)
-    strides = [0 if t is None else t.stride(dim) for t in (x, residual, gate, out) for dim in (0, -2)]
+    xs, residuals, gates, outs = (
+        Strided(t, None if t is None else (t.stride(0), t.stride(-2))) for t in (x, residual, gate, out)
+    )
     _norm[(triton.cdiv(num_rows, rows),)](
-        x, residual, gate, weight, out, *strides, num_rows, eps, offset,
-        HEADS=x.shape[1] if x.ndim == 3 else 1, WIDTH=width, ROWS=rows, BLOCK=block,
+        xs, residuals, gates, weight, outs, num_rows, eps, offset,
+        _Form(x.shape[1] if x.ndim == 3 else 1, width, rows, block),
         num_warps=min(rows * block // 256, 16), **launch_options(x),
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _norm(
-    x_ptr, residual_ptr, gate_ptr, weight_ptr, out_ptr,
-    x_stride, x_head_stride, residual_stride, residual_head_stride,
-    gate_stride, gate_head_stride, out_stride, out_head_stride,
-    num_rows, eps, offset,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    prefetch_rows(weight_ptr, 0, tl.program_id(0) == 0, WIDTH)
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    token, head, live = row // HEADS, row % HEADS, row < num_rows
-    x_ptr += token * x_stride + head * x_head_stride
-    out_ptr += token * out_stride + head * out_head_stride
-    if residual_ptr is not None:
-        residual_ptr += token * residual_stride + head * residual_head_stride
-    if gate_ptr is not None:
-        gate_ptr += token * gate_stride + head * gate_head_stride
-    column = tl.arange(0, BLOCK)[None, :]
+def _norm(xs, residuals, gates, weight_ptr, outs, num_rows, eps, offset, F: tl.constexpr):
+    prefetch_rows(weight_ptr, 0, tl.program_id(0) == 0, F.width)
+    row = tl.program_id(0).to(tl.int64) * F.rows + tl.arange(0, F.rows)[:, None]
+    token, head, live = row // F.heads, row % F.heads, row < num_rows
+    x_ptr, out_ptr = _rows(xs, token, head), _rows(outs, token, head)
+    residual_ptr = None if residuals.ptr is None else _rows(residuals, token, head)
+    gate_ptr = None if gates.ptr is None else _rows(gates, token, head)
+    column = tl.arange(0, F.block)[None, :]
     await_inputs()
 
-    if WIDTH <= BLOCK:
-        factor = _factor(weight_ptr, gate_ptr, offset, column, live, WIDTH)
-        x = _input(x_ptr, residual_ptr, column, live & (column < WIDTH))
-        scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) * (1.0 / WIDTH) + eps)
-        tl.store(out_ptr + column, narrow(x * scale * factor, out_ptr.dtype.element_ty), live & (column < WIDTH))
+    if F.width <= F.block:
+        factor = _factor(weight_ptr, gate_ptr, offset, column, live, F.width)
+        x = _input(x_ptr, residual_ptr, column, live & (column < F.width))
+        scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) * (1.0 / F.width) + eps)
+        tl.store(out_ptr + column, narrow(x * scale * factor, out_ptr.dtype.element_ty), live & (column < F.width))
     else:
-        squares = tl.zeros((ROWS, BLOCK), tl.float32)
-        for start in range(0, WIDTH, BLOCK):
-            x = _input(x_ptr, residual_ptr, start + column, live & (start + column < WIDTH))
+        squares = tl.zeros((F.rows, F.block), tl.float32)
+        for start in range(0, F.width, F.block):
+            x = _input(x_ptr, residual_ptr, start + column, live & (start + column < F.width))
             squares += x * x
-        scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) * (1.0 / WIDTH) + eps)
+        scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) * (1.0 / F.width) + eps)
         if residual_ptr is not None:
             x_ptr = residual_ptr
             tl.debug_barrier()
-        for start in range(0, WIDTH, BLOCK):
-            mask = live & (start + column < WIDTH)
+        for start in range(0, F.width, F.block):
+            mask = live & (start + column < F.width)
             x = widen(tl.load(x_ptr + start + column, mask))
-            normed = x * scale * _factor(weight_ptr, gate_ptr, offset, start + column, live, WIDTH)
+            normed = x * scale * _factor(weight_ptr, gate_ptr, offset, start + column, live, F.width)
             tl.store(out_ptr + start + column, narrow(normed, out_ptr.dtype.element_ty), mask)
+
+
+@device_function
+def _rows(x, token, head):
+    return x.ptr + (token * x.strides[0] + head * x.strides[1])
 
 
 @device_function

@@ -1,17 +1,25 @@
 """Rotary embedding on the CPU: one kernel norms and rotates heads, in place or into the cache."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from crossrank.kernels.cache.cpu import check_slots, write
-from crossrank.kernels.cpu.paged import cache_numbers, cached_head
-from crossrank.kernels.cpu.rows import Rows, check_indices, share
+from crossrank.kernels.cache.cpu import check_locations, write
+from crossrank.kernels.cpu.paged import Cache, cached_head
+from crossrank.kernels.cpu.rows import Rows, check_indices, row_at, share
 from crossrank.kernels.norm.cpu import inverse_rms
 from crossrank.numerics.pointers import floats, int64s, load, store, tagged
 from crossrank.toolchain.cpu import simd, tape, threads
 from crossrank.toolchain.cpu.jit import jit
 from crossrank.toolchain.cpu.simd import LANES
+
+
+class _Angles(NamedTuple):
+    positions: int
+    table: int  # for each position, `half` cosines and then as many sines
+    table_stride: int
+    half: int
+    neox: int
 
 
 def rotary_embedding(positions: Tensor, q: Tensor, k: Tensor, cos_sin: Tensor, neox: bool) -> None:
@@ -28,7 +36,7 @@ def rotary_and_cache(
     cos_sin: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    slots: Tensor,
+    locations: Tensor,
     q_weight: Tensor | None,
     k_weight: Tensor | None,
     eps: float,
@@ -36,20 +44,19 @@ def rotary_and_cache(
     neox: bool,
 ) -> None:
     check_indices("positions", positions, cos_sin.shape[0])
-    check_slots(slots, k_cache)
+    check_locations(locations, k_cache)
     _launch(positions, q, cos_sin, neox, q_weight, eps, offset)
-    _launch(positions, k, cos_sin, neox, k_weight, eps, offset, k_cache, slots)
-    write(v, v_cache, slots)
+    _launch(positions, k, cos_sin, neox, k_weight, eps, offset, k_cache, locations)
+    write(v, v_cache, locations)
 
 
 def _launch(
     positions: Tensor, x: Tensor, cos_sin: Tensor, neox: bool, weight: Tensor | None, eps: float, offset: float,
-    cache: Tensor | None = None, slots: Tensor | None = None,
+    cache: Tensor | None = None, locations: Tensor | None = None,
 ) -> None:  # fmt: skip
-    target = (0, 0, 0, 0, 1) if cache is None else (*cache_numbers(cache), cache.shape[1])
+    angles = _Angles(tape.address(positions), tagged(cos_sin), cos_sin.stride(0), cos_sin.shape[1] // 2, int(neox))
     threads.run(
-        _rotate, threads.num_parts(x.numel()), *Rows.of(x), *x.shape, *target, tape.address(slots),
-        tape.address(positions), tagged(cos_sin), cos_sin.stride(0), cos_sin.shape[1] // 2, int(neox),
+        _rotate, threads.num_parts(x.numel()), Rows.of(x), *x.shape, Cache.of(cache), tape.address(locations), angles,
         tagged(weight), eps, offset,
     )  # fmt: skip
 
@@ -63,23 +70,21 @@ def _normed(head: tuple[Any, Any, float, float], i: int, end: int) -> Any:
 
 @jit
 def _rotate(
-    part: int, num_parts: int, x_ptr: int, x_head: int, x_token: int, num_tokens: int, num_heads: int, size: int,
-    cache_ptr: int, cache_page: int, cache_place: int, cache_head: int, page_size: int, slots_ptr: int,
-    positions_ptr: int, table_ptr: int, table_stride: int, half: int, neox: int,
-    weight_ptr: int, eps: float, offset: float,
+    part: int, num_parts: int, xs: Rows, num_tokens: int, num_heads: int, size: int, cache: Cache, locations_ptr: int,
+    angles: _Angles, weight_ptr: int, eps: float, offset: float,
 ) -> None:  # fmt: skip
-    cache, width = (cache_ptr, cache_page, cache_place, cache_head), 2 * half
+    half, width, page_size = angles.half, 2 * angles.half, cache.page_size
     signs = simd.lane_numbers() - simd.swap_neighbours(simd.lane_numbers())
     for token in range(*share(num_tokens, part, num_parts)):
-        slot = int64s(slots_ptr)[token] if slots_ptr else 0
-        cosines = floats(table_ptr) + int64s(positions_ptr)[token] * table_stride
-        for index in range(num_heads if slot >= 0 else 0):
-            x = floats(x_ptr) + (token * x_token + index * x_head)
-            out = cached_head(cache, slot // page_size, slot % page_size, index) if slots_ptr else x
+        location = int64s(locations_ptr)[token] if locations_ptr else 0
+        cosines = floats(angles.table) + int64s(angles.positions)[token] * angles.table_stride
+        for index in range(num_heads if location >= 0 else 0):
+            x = row_at(xs, token, index)
+            out = cached_head(cache, location // page_size, location % page_size, index) if locations_ptr else x
             head = x, floats(weight_ptr), inverse_rms(x, size, eps) if weight_ptr else 1.0, offset
-            for i in range(0, half, LANES if neox else LANES // 2):
+            for i in range(0, half, LANES if angles.neox else LANES // 2):
                 cos, sin = load(cosines, i, half), load(cosines + half, i, half)
-                if neox:
+                if angles.neox:
                     first, second = _normed(head, i, half), _normed(head, half + i, width)
                     store(out, i, half, first * cos - second * sin)
                     store(out, half + i, width, second * cos + first * sin)
@@ -87,5 +92,5 @@ def _rotate(
                     pairs = _normed(head, 2 * i, width)
                     crossed = simd.swap_neighbours(pairs) * simd.each_twice(sin) * signs
                     store(out, 2 * i, width, pairs * simd.each_twice(cos) + crossed)
-            for i in range(width, size if weight_ptr or slots_ptr else width, LANES):
+            for i in range(width, size if weight_ptr or locations_ptr else width, LANES):
                 store(out, i, size, _normed(head, i, size))

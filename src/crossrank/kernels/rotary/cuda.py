@@ -1,12 +1,28 @@
 """A program takes one token's block of query heads, or of key heads, or both."""
 
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
 
-from crossrank.kernels.cache.cuda import slot_rows
+from crossrank.kernels.cache.cuda import location_rows
 from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows
 from crossrank.numerics.cuda import narrow, widen
-from crossrank.toolchain.cuda.jit import device_function
+from crossrank.toolchain.cuda.jit import Constants, Strided, device_function
+
+
+@dataclass(frozen=True, repr=False)
+class _Form(Constants):
+    heads: int
+    kv_heads: int
+    half: int  # pairs that a head rotates
+    neox: bool
+    block_q: int
+    block_k: int
+    block_half: int
+    size: int = 0  # of a head; these three are for `rotary_and_cache` alone
+    block_d: int = 0
+    page: int = 0
 
 
 def rotary_embedding(positions, q, k, cos_sin, neox):
@@ -15,23 +31,22 @@ def rotary_embedding(positions, q, k, cos_sin, neox):
     block_q, block_k = (_head_block(x, 2 * block_half, 2048) for x in (q, k))
     num_blocks = max(triton.cdiv(q.shape[1], block_q), triton.cdiv(k.shape[1], block_k))
     _rotary[(len(q), num_blocks)](
-        positions, q, q.stride(), k, k.stride(), cos_sin, cos_sin.stride(0), len(cos_sin),
-        q.shape[1], k.shape[1], half, neox, block_q, block_k, block_half,
+        positions, Strided.of(q), Strided.of(k), cos_sin, cos_sin.stride(0), len(cos_sin),
+        _Form(q.shape[1], k.shape[1], half, neox, block_q, block_k, block_half),
         num_warps=max(1, block_q * block_half // 512), **launch_options(q),
     )  # fmt: skip
 
 
-def rotary_and_cache(positions, q, k, v, cos_sin, k_cache, v_cache, slots, q_weight, k_weight, eps, offset, neox):
+def rotary_and_cache(positions, q, k, v, cos_sin, k_cache, v_cache, locations, q_weight, k_weight, eps, offset, neox):
     num_tokens, num_heads, size = q.shape
     num_pages, page_size, num_kv_heads, _ = k_cache.shape
     half = cos_sin.shape[1] // 2
-    block_d = triton.next_power_of_2(size)
+    block_d, block_half = triton.next_power_of_2(size), triton.next_power_of_2(half)
     block_q, block_k = (_head_block(x, block_d, 1024) for x in (q, k))
     _rotary_and_cache[(num_tokens, triton.cdiv(num_heads, block_q) + triton.cdiv(num_kv_heads, block_k))](
-        positions, q, q.stride(), k, k.stride(), v, v.stride(), cos_sin, cos_sin.stride(0), len(cos_sin),
-        k_cache, k_cache.stride(), v_cache, v_cache.stride(), slots, num_pages * page_size,
-        q_weight, k_weight, eps, offset,
-        num_heads, num_kv_heads, size, half, page_size, neox, block_q, block_k, triton.next_power_of_2(half), block_d,
+        positions, Strided.of(q), Strided.of(k), Strided.of(v), cos_sin, cos_sin.stride(0), len(cos_sin),
+        Strided.of(k_cache), Strided.of(v_cache), locations, num_pages * page_size, q_weight, k_weight, eps, offset,
+        _Form(num_heads, num_kv_heads, half, neox, block_q, block_k, block_half, size, block_d, page_size),
         num_warps=1, **launch_options(q),
     )  # fmt: skip
 
@@ -76,74 +91,66 @@ def _store_rotated(rows, mask, first, second, cos, sin, HALF: tl.constexpr, NEOX
 
 
 @device_function
-def _head_rows(ptr, strides, block, HEADS: tl.constexpr, BLOCK: tl.constexpr):
+def _head_rows(x, block, HEADS: tl.constexpr, BLOCK: tl.constexpr):
     heads = block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    return ptr + tl.program_id(0).to(tl.int64) * strides[0] + heads * strides[1], heads < HEADS, heads
+    return x.ptr + tl.program_id(0).to(tl.int64) * x.strides[0] + heads * x.strides[1], heads < HEADS, heads
 
 
 @triton.jit(do_not_specialize=["positions_ptr", "num_positions"])
-def _rotary(
-    positions_ptr, q_ptr, q_strides, k_ptr, k_strides, table_ptr, table_stride, num_positions,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, NEOX: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_HALF: tl.constexpr,
-):  # fmt: skip
-    q_rows, q_mask, _ = _head_rows(q_ptr, q_strides, tl.program_id(1), HEADS, BLOCK_Q)
-    k_rows, k_mask, _ = _head_rows(k_ptr, k_strides, tl.program_id(1), KV_HEADS, BLOCK_K)
+def _rotary(positions_ptr, queries, keys, table_ptr, table_stride, num_positions, F: tl.constexpr):
+    q_rows, q_mask, _ = _head_rows(queries, tl.program_id(1), F.heads, F.block_q)
+    k_rows, k_mask, _ = _head_rows(keys, tl.program_id(1), F.kv_heads, F.block_k)
     await_inputs()
     position = tl.load(positions_ptr + tl.program_id(0))
-    q_first, q_second = _load_pairs(q_rows, q_mask, HALF, NEOX, BLOCK_HALF)
-    k_first, k_second = _load_pairs(k_rows, k_mask, HALF, NEOX, BLOCK_HALF)
-    cos, sin = _load_angles(table_ptr, table_stride, num_positions, position, HALF, BLOCK_HALF)
-    _store_rotated(q_rows, q_mask, q_first, q_second, cos, sin, HALF, NEOX)
-    _store_rotated(k_rows, k_mask, k_first, k_second, cos, sin, HALF, NEOX)
+    q_first, q_second = _load_pairs(q_rows, q_mask, F.half, F.neox, F.block_half)
+    k_first, k_second = _load_pairs(k_rows, k_mask, F.half, F.neox, F.block_half)
+    cos, sin = _load_angles(table_ptr, table_stride, num_positions, position, F.half, F.block_half)
+    _store_rotated(q_rows, q_mask, q_first, q_second, cos, sin, F.half, F.neox)
+    _store_rotated(k_rows, k_mask, k_first, k_second, cos, sin, F.half, F.neox)
 
 
 @device_function
-def _norm_and_rotate(
-    src_rows, src_mask, dst_rows, dst_mask, weight_ptr, eps, offset, cos, sin,
-    D: tl.constexpr, HALF: tl.constexpr, NEOX: tl.constexpr, BLOCK_D: tl.constexpr,
-):  # fmt: skip
-    first, second = _load_pairs(src_rows, src_mask, HALF, NEOX, cos.shape[1])
-    dims = tl.arange(0, BLOCK_D)[None, :]
-    whole = widen(tl.load(src_rows + dims, src_mask & (dims < D), 0.0))
+def _norm_and_rotate(src_rows, src_mask, dst_rows, dst_mask, weight_ptr, eps, offset, cos, sin, F: tl.constexpr):
+    first, second = _load_pairs(src_rows, src_mask, F.half, F.neox, cos.shape[1])
+    dims = tl.arange(0, F.block_d)[None, :]
+    whole = widen(tl.load(src_rows + dims, src_mask & (dims < F.size), 0.0))
     if weight_ptr is not None:
-        weights = _load_pairs(weight_ptr + tl.zeros([1, 1], tl.int32), True, HALF, NEOX, cos.shape[1])
-        inverse = tl.rsqrt(tl.sum(whole * whole, 1, keep_dims=True) / D + eps)
+        weights = _load_pairs(weight_ptr + tl.zeros([1, 1], tl.int32), True, F.half, F.neox, cos.shape[1])
+        inverse = tl.rsqrt(tl.sum(whole * whole, 1, keep_dims=True) / F.size + eps)
         first, second = first * inverse * (weights[0] + offset), second * inverse * (weights[1] + offset)
-        whole = whole * inverse * (widen(tl.load(weight_ptr + dims, dims < D, 0.0)) + offset)
-    _store_rotated(dst_rows, dst_mask, first, second, cos, sin, HALF, NEOX)
-    if 2 * HALF < D:
-        tl.store(dst_rows + dims, narrow(whole, dst_rows.dtype.element_ty), dst_mask & (dims >= 2 * HALF) & (dims < D))
+        whole = whole * inverse * (widen(tl.load(weight_ptr + dims, dims < F.size, 0.0)) + offset)
+    _store_rotated(dst_rows, dst_mask, first, second, cos, sin, F.half, F.neox)
+    if 2 * F.half < F.size:
+        tl.store(
+            dst_rows + dims, narrow(whole, dst_rows.dtype.element_ty), dst_mask & (dims >= 2 * F.half) & (dims < F.size)
+        )
 
 
-@triton.jit(do_not_specialize=["positions_ptr", "num_positions", "slots_ptr", "num_slots"])
+@triton.jit(do_not_specialize=["positions_ptr", "num_positions", "locations_ptr", "num_locations"])
 def _rotary_and_cache(
-    positions_ptr, q_ptr, q_strides, k_ptr, k_strides, v_ptr, v_strides, table_ptr, table_stride, num_positions,
-    k_cache_ptr, k_cache_strides, v_cache_ptr, v_cache_strides, slots_ptr, num_slots,
-    q_weight_ptr, k_weight_ptr, eps, offset,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
-    NEOX: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_HALF: tl.constexpr, BLOCK_D: tl.constexpr,
+    positions_ptr, queries, keys, values, table_ptr, table_stride, num_positions, k_cache, v_cache, locations_ptr,
+    num_locations, q_weight_ptr, k_weight_ptr, eps, offset, F: tl.constexpr,
 ):  # fmt: skip
-    Q_BLOCKS: tl.constexpr = (HEADS + BLOCK_Q - 1) // BLOCK_Q
+    Q_BLOCKS: tl.constexpr = (F.heads + F.block_q - 1) // F.block_q
     if (tl.program_id(0) < 256) & (tl.program_id(1) == 0):
         likely = tl.load(positions_ptr + tl.program_id(0), volatile=True)  # may be stale
-        prefetch_rows(table_ptr + likely * table_stride, 0, (likely >= 0) & (likely < num_positions), 2 * HALF)
+        prefetch_rows(table_ptr + likely * table_stride, 0, (likely >= 0) & (likely < num_positions), 2 * F.half)
         if q_weight_ptr is not None:
-            prefetch_rows(q_weight_ptr, 0, tl.program_id(0) == 0, D)
+            prefetch_rows(q_weight_ptr, 0, tl.program_id(0) == 0, F.size)
         if k_weight_ptr is not None:
-            prefetch_rows(k_weight_ptr, 0, tl.program_id(0) == 0, D)
+            prefetch_rows(k_weight_ptr, 0, tl.program_id(0) == 0, F.size)
     await_inputs()
-    position, slot = tl.load(positions_ptr + tl.program_id(0)), tl.load(slots_ptr + tl.program_id(0))
-    cos, sin = _load_angles(table_ptr, table_stride, num_positions, position, HALF, BLOCK_HALF)
+    position, location = tl.load(positions_ptr + tl.program_id(0)), tl.load(locations_ptr + tl.program_id(0))
+    cos, sin = _load_angles(table_ptr, table_stride, num_positions, position, F.half, F.block_half)
     if tl.program_id(1) < Q_BLOCKS:
-        q_rows, q_mask, _q_heads = _head_rows(q_ptr, q_strides, tl.program_id(1), HEADS, BLOCK_Q)
-        _norm_and_rotate(q_rows, q_mask, q_rows, q_mask, q_weight_ptr, eps, offset, cos, sin, D, HALF, NEOX, BLOCK_D)
+        q_rows, q_mask, _q_heads = _head_rows(queries, tl.program_id(1), F.heads, F.block_q)
+        _norm_and_rotate(q_rows, q_mask, q_rows, q_mask, q_weight_ptr, eps, offset, cos, sin, F)
     else:
-        k_rows, mask, heads = _head_rows(k_ptr, k_strides, tl.program_id(1) - Q_BLOCKS, KV_HEADS, BLOCK_K)
-        v_rows = _head_rows(v_ptr, v_strides, tl.program_id(1) - Q_BLOCKS, KV_HEADS, BLOCK_K)[0]
-        dims = tl.arange(0, BLOCK_D)[None, :]
-        v = tl.load(v_rows + dims, mask & (dims < D))
-        kept = mask & (slot >= 0) & (slot < num_slots)
-        cache_rows = slot_rows(k_cache_ptr, k_cache_strides, slot, heads, PAGE)
-        _norm_and_rotate(k_rows, mask, cache_rows, kept, k_weight_ptr, eps, offset, cos, sin, D, HALF, NEOX, BLOCK_D)
-        tl.store(slot_rows(v_cache_ptr, v_cache_strides, slot, heads, PAGE) + dims, v, kept & (dims < D))
+        k_rows, mask, heads = _head_rows(keys, tl.program_id(1) - Q_BLOCKS, F.kv_heads, F.block_k)
+        v_rows = _head_rows(values, tl.program_id(1) - Q_BLOCKS, F.kv_heads, F.block_k)[0]
+        dims = tl.arange(0, F.block_d)[None, :]
+        v = tl.load(v_rows + dims, mask & (dims < F.size))
+        kept = mask & (location >= 0) & (location < num_locations)
+        cache_rows = location_rows(k_cache.ptr, k_cache.strides, location, heads, F.page)
+        _norm_and_rotate(k_rows, mask, cache_rows, kept, k_weight_ptr, eps, offset, cos, sin, F)
+        tl.store(location_rows(v_cache.ptr, v_cache.strides, location, heads, F.page) + dims, v, kept & (dims < F.size))

@@ -1,4 +1,4 @@
-"""What the operations on batches of sequences share: ragged rows, and a state slot for each sequence."""
+"""What the operations on batches of sequences share: ragged rows, and a state seat for each sequence."""
 
 import torch
 from torch import Tensor
@@ -6,8 +6,8 @@ from torch import Tensor
 from crossrank.checks import INTEGERS, as_int32, check
 
 
-def checked_slots(slots: Tensor | None, state: Tensor, num_sequences: int, fresh: Tensor | None) -> Tensor:
-    """The slots as int32. Without them, sequence b has slot b."""
+def checked_seats(slots: Tensor | None, state: Tensor, num_sequences: int, fresh: Tensor | None) -> Tensor:
+    """The seats as int32. Without them, sequence b has seat b."""
     if fresh is not None:
         check("fresh", fresh, (num_sequences,), (torch.bool,))
     if slots is None:

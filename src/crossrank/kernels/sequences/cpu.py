@@ -1,6 +1,6 @@
-"""Checks a batch's starts and state slots on the CPU, and finds a sequence's tokens and slot."""
+"""Checks a batch's starts and state seats on the CPU, and finds a sequence's tokens and seat."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import types
 from numba.extending import intrinsic
@@ -11,7 +11,13 @@ from crossrank.toolchain.cpu import tape
 from crossrank.toolchain.cpu.jit import jit
 from crossrank.toolchain.cpu.vectors import I8
 
-Batch = tuple[int, int, int]
+
+class Batch(NamedTuple):
+    """Addresses. Without `starts` each sequence has one token, and without `fresh` none starts from zeros."""
+
+    seats: int
+    starts: int
+    fresh: int
 
 
 def check_starts(starts: Tensor, num_tokens: int) -> None:
@@ -22,26 +28,24 @@ def check_starts(starts: Tensor, num_tokens: int) -> None:
     tape.run(_first_bad_start, tape.address(starts), len(starts) - 1, num_tokens, on_status=refuse)
 
 
-def checked_batch(slots: Tensor, starts: Tensor | None, fresh: Tensor | None, num_slots: int, num_tokens: int) -> Batch:
-    """What `find_sequence` takes. Without `starts`, each sequence has one token."""
-
+def checked_batch(seats: Tensor, starts: Tensor | None, fresh: Tensor | None, num_seats: int, num_tokens: int) -> Batch:
     def refuse(status: int) -> None:
-        raise ValueError(f"slots[{status - 1}] is {int(slots[status - 1])}, but the state has {num_slots} slots")
+        raise ValueError(f"slots[{status - 1}] is {int(seats[status - 1])}, but the state has {num_seats} seats")
 
     if starts is not None:
         check_starts(starts, num_tokens)
-    tape.run(_first_bad_slot, tape.address(slots), len(slots), num_slots, on_status=refuse)
-    return tape.address(slots), tape.address(starts), tape.address(fresh)
+    tape.run(_first_bad_seat, tape.address(seats), len(seats), num_seats, on_status=refuse)
+    return Batch(tape.address(seats), tape.address(starts), tape.address(fresh))
 
 
 @jit
 def find_sequence(batch: Batch, sequence: int) -> tuple[int, int, int, bool]:
-    """Its slot, its first row, the row after its last, and whether it starts from zeros."""
-    slots_ptr, starts_ptr, fresh_ptr = batch
+    """Its seat, its first row, the row after its last, and whether it starts from zeros."""
+    seats_ptr, starts_ptr, fresh_ptr = batch
     start, end = sequence, sequence + 1
     if starts_ptr:
         start, end = int32s(starts_ptr)[start], int32s(starts_ptr)[end]
-    return int32s(slots_ptr)[sequence], start, end, fresh_ptr != 0 and _flag(fresh_ptr + sequence)
+    return int32s(seats_ptr)[sequence], start, end, fresh_ptr != 0 and _flag(fresh_ptr + sequence)
 
 
 @intrinsic
@@ -62,8 +66,8 @@ def _first_bad_start(starts_ptr: int, num_sequences: int, num_tokens: int) -> in
 
 
 @jit
-def _first_bad_slot(slots_ptr: int, num_sequences: int, num_slots: int) -> int:
+def _first_bad_seat(seats_ptr: int, num_sequences: int, num_seats: int) -> int:
     for sequence in range(num_sequences):
-        if int32s(slots_ptr)[sequence] >= num_slots:
+        if int32s(seats_ptr)[sequence] >= num_seats:
             return sequence + 1
     return 0

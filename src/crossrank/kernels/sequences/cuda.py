@@ -1,4 +1,4 @@
-"""Finds a program's sequence, tokens and state slot.
+"""Finds a program's sequence, tokens and state seat.
 
 Sequence s owns the tiles from `starts[s] * ROWS // BLOCK + s` on. That leaves at most one idle tile a sequence, and the
 host can size the grid without reading `starts`.
@@ -42,18 +42,18 @@ def find_tile(tile, starts_ptr, num_sequences, num_tokens, ROWS: tl.constexpr, B
 
 
 @device_function
-def find_slot(slots_ptr, fresh_ptr, sequence, num_slots):
-    """The slot, whether to read it, whether it exists, and the output if it doesn't: 0, or NaN past the end."""
-    slot = tl.load(slots_ptr + sequence).to(tl.int64)
-    present = (slot >= 0) & (slot < num_slots)
+def find_seat(seats_ptr, fresh_ptr, sequence, num_seats):
+    """The seat, whether to read it, whether it exists, and the output if it doesn't: 0, or NaN past the end."""
+    seat = tl.load(seats_ptr + sequence).to(tl.int64)
+    present = (seat >= 0) & (seat < num_seats)
     resumed = present
     if fresh_ptr is not None:
         resumed &= tl.load(fresh_ptr + sequence) == 0
-    return slot, resumed, present, tl.where(slot < 0, 0.0, float("nan"))
+    return seat, resumed, present, tl.where(seat < 0, 0.0, float("nan"))
 
 
 @device_function
-def peek_slot(slots_ptr, sequence, num_slots):
-    """The slot, and 1 if it exists, read before `await_inputs`: the value may be stale, and serves only to prefetch."""
-    slot = tl.load(slots_ptr + sequence, volatile=True).to(tl.int64)
-    return slot, ((slot >= 0) & (slot < num_slots)).to(tl.int32)
+def peek_seat(seats_ptr, sequence, num_seats):
+    """The seat, and 1 if it exists, read before `await_inputs`: the value may be stale, and serves only to prefetch."""
+    seat = tl.load(seats_ptr + sequence, volatile=True).to(tl.int64)
+    return seat, ((seat >= 0) & (seat < num_seats)).to(tl.int32)

@@ -17,11 +17,11 @@ class Rotary:
     """The table of cosines and sines that all of a model's layers share."""
 
     def __init__(self, config: Config, size: int) -> None:
-        config.require("rope_type", "default")
-        config.require("type", "default")
+        rotary = config.section("rope_parameters")
+        rotary.require("rope_type", "default")
         if size % 2 or size == 0:
             raise ValueError(f"config.json implies a rotary embedding of {size} dimensions, which can't be paired")
-        self._frequencies = 1.0 / config.number("rope_theta", 10000.0) ** (torch.arange(0, size, 2).float() / size)
+        self._frequencies = 1.0 / rotary.number("rope_theta") ** (torch.arange(0, size, 2).float() / size)
         self.table = torch.empty(0, size)
 
     def extend(self, context: int, device: torch.device) -> None:
@@ -31,7 +31,7 @@ class Rotary:
 
 
 class Attention:
-    slot_bytes = 0
+    seat_bytes = 0
 
     def __init__(
         self,
@@ -87,7 +87,9 @@ class Attention:
         if self._gated:
             q, gate = q[:, 0::2], q[:, 1::2]
         cache = self._keys, self._values
-        kernels.rotary_and_cache(batch.positions, q, k, v, self._rotary.table, *cache, batch.cache_slots, **self._norms)
+        kernels.rotary_and_cache(
+            batch.positions, q, k, v, self._rotary.table, *cache, batch.cache_locations, **self._norms
+        )
         context = *cache, batch.page_table, batch.lengths
         if batch.starts is None:
             return kernels.paged_decode(q, *context, scale=self._scale, gate=gate).flatten(1)

@@ -13,10 +13,10 @@ from crossrank.models.shard import Shard
 
 
 class Mixer(Protocol):
-    """Attention or the delta rule. It owns its cache, of `token_bytes` a token and `slot_bytes` a sequence."""
+    """Attention or the delta rule. It owns its cache, of `token_bytes` a token and `seat_bytes` a sequence."""
 
     token_bytes: int
-    slot_bytes: int
+    seat_bytes: int
     output: Linear  # applied by the caller, to the tokens that it still needs
 
     def allocate(self, capacity: Capacity) -> None: ...

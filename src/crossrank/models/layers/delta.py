@@ -1,4 +1,4 @@
-"""The gated delta rule's layer, with the heads split across ranks. Each running sequence has one slot of its states."""
+"""The gated delta rule's layer, with the heads split across ranks. Each running sequence has one seat of its states."""
 
 import torch
 from torch import Tensor
@@ -47,23 +47,23 @@ class GatedDelta:
         self.output = Linear(weights.keep(weights.stored(f"{name}.out_proj.weight", hidden, widths[2])[:, values]))
         self._qkv_widths = [len(part) for part in qkv]
         self._state_shape = len(b), key_size, size
-        self.slot_bytes = 4 * len(z) * key_size + len(self._conv) * (_CONV_WIDTH - 1) * weights.dtype.itemsize
+        self.seat_bytes = 4 * len(z) * key_size + len(self._conv) * (_CONV_WIDTH - 1) * weights.dtype.itemsize
 
     def allocate(self, capacity: Capacity) -> None:
-        self._conv_state = self._conv.new_empty(capacity.num_slots, _CONV_WIDTH - 1, len(self._conv)).transpose(1, 2)
-        self._state = self._a_log.new_empty(capacity.num_slots, *self._state_shape)
+        self._conv_state = self._conv.new_empty(capacity.num_seats, _CONV_WIDTH - 1, len(self._conv)).transpose(1, 2)
+        self._state = self._a_log.new_empty(capacity.num_seats, *self._state_shape)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         _, key_size, size = self._state_shape
         qkv, z, b, a = self._input(x)[:, : sum(self._widths)].split(self._widths, dim=1)
-        slots, gates = batch.state_slots, (b, a, self._a_log, self._dt_bias)
+        seats, gates = batch.state_seats, (b, a, self._a_log, self._dt_bias)
         if batch.starts is None:
-            qkv = kernels.causal_conv_step(qkv, self._conv, self._conv_state, slots=slots)
-            y = kernels.delta_rule_step(qkv, *gates, self._state, slots=slots)
+            qkv = kernels.causal_conv_step(qkv, self._conv, self._conv_state, slots=seats)
+            y = kernels.delta_rule_step(qkv, *gates, self._state, slots=seats)
         else:
-            qkv = kernels.causal_conv(qkv, self._conv, self._conv_state, batch.starts, slots=slots, fresh=batch.fresh)
+            qkv = kernels.causal_conv(qkv, self._conv, self._conv_state, batch.starts, slots=seats, fresh=batch.fresh)
             q, k, v = qkv.split(self._qkv_widths, dim=1)
             q, k, v = q.unflatten(1, (-1, key_size)), k.unflatten(1, (-1, key_size)), v.unflatten(1, (-1, size))
             beta, log_alpha = kernels.delta_gates(*gates, log=True)
-            y = kernels.delta_rule(q, k, v, beta, log_alpha, self._state, batch.starts, slots=slots, fresh=batch.fresh)
+            y = kernels.delta_rule(q, k, v, beta, log_alpha, self._state, batch.starts, slots=seats, fresh=batch.fresh)
         return kernels.gated_rms_norm(y, z.unflatten(1, (-1, size)), self._norm.weight, self._norm.eps).flatten(1)

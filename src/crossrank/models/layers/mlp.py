@@ -71,7 +71,7 @@ def connect_experts(mlps: list[Mlp], shard: Shard, capacity: Capacity) -> None:
             dtype=gate.dtype,
             layout="packed",
         )
-        max_batch = capacity.num_slots + -capacity.num_slots % DECODE_PADDING
+        max_batch = capacity.num_seats + -capacity.num_seats % DECODE_PADDING
         decode = exchange(shard.peers, max_tokens=max_batch, mode="low_latency")
         prefill = exchange(shard.peers, max_tokens=capacity.prefill_chunk, mode="high_throughput", reserve_views=False)
         for layer in layers:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 
+from crossrank.models.families import FAMILIES
 from crossrank.models.loading import hub
-from crossrank.models.loading.config import Config, read_json
+from crossrank.models.loading.config import Config, read_config, read_json
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -38,7 +39,7 @@ class Checkpoint:
             folder, hub_name = hub.open_snapshot(name, revision), name
         elif revision is not None:
             raise ValueError(f"{name} is a folder, and only a model on Hugging Face has a revision")
-        config = Config(read_json(folder / "config.json"))
+        config = read_config(folder / "config.json", FAMILIES)
         if "quantization_config" in config:
             raise ValueError(f"{name} is quantised, and crossrank reads only {', '.join(DTYPES)} weights")
         return cls(folder.absolute(), config, hub_name)
@@ -53,7 +54,7 @@ class Checkpoint:
 
     @property
     def dtype(self) -> torch.dtype:
-        name = self.config.text("dtype", self.config.text("torch_dtype", "float32"))
+        name = self.config.text("dtype", "float32")
         if name not in DTYPES:
             raise ValueError(f"config.json asks for {name} weights; choose a dtype from {', '.join(DTYPES)}")
         return DTYPES[name]

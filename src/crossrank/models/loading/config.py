@@ -2,9 +2,13 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
+
+from crossrank.errors import require_extra
+
+_OF_THE_WHOLE = "model_type", "dtype", "torch_dtype", "tie_word_embeddings", "eos_token_id", "quantization_config"
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -19,52 +23,71 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
+def read_config(file: Path, families: Collection[str]) -> "Config":
+    """The language model's fields, as transformers' class for its family understands them, old spellings included."""
+    outer = Config(read_json(file))
+    # A checkpoint with a vision tower nests the language model's fields, but for a few that hold for the whole.
+    inner = outer.section("text_config") if "text_config" in outer else outer
+    stated = {name: outer.fields[name] for name in _OF_THE_WHOLE if name in outer} | inner.fields
+    family = Config(stated).text("model_type").removesuffix("_text")
+    if family not in families:
+        raise ValueError(f"the model family {family!r} is unknown; crossrank runs {', '.join(families)}")
+    classes = require_extra("transformers", "models").CONFIG_MAPPING
+    if family not in classes:
+        raise ValueError(f"this version of transformers doesn't know {family}; upgrade it")
+    kind = classes[family].sub_configs.get("text_config", classes[family])
+    try:
+        fields = kind(**{name: value for name, value in stated.items() if name != "model_type"}).to_dict()
+    except Exception as error:  # its checks raise many kinds
+        raise ValueError(f"{file} isn't a valid config: {' '.join(str(error).split())}") from None
+    return Config(fields | {"model_type": family}, {kind.attribute_map.get(name, name) for name in stated})
+
+
 class Config:
     """A field that is absent or null takes its default; without a default it is an error."""
 
-    def __init__(self, fields: Mapping[str, Any]) -> None:
-        self._fields = {name: value for name, value in fields.items() if value is not None}
-        # Checkpoints with a vision tower nest the language model's fields, and newer ones nest the rotary fields.
-        self._fields.update(self._section("text_config"))
-        self._fields.update(self._section("rope_scaling") or self._section("rope_parameters"))
+    def __init__(self, fields: Mapping[str, Any], stated: Collection[str] | None = None) -> None:
+        """`stated` names the fields that the file itself holds, if the others are defaults."""
+        self.fields = {name: value for name, value in fields.items() if value is not None}
+        self._stated = self.fields if stated is None else stated
 
     def __repr__(self) -> str:
-        return f"Config({self._fields})"
+        return f"Config({self.fields})"
 
     def __contains__(self, name: str) -> bool:
-        return name in self._fields
+        return name in self.fields
+
+    def section(self, name: str) -> "Config":
+        section = self.fields.get(name, {})
+        return Config(self._accept(name, section, isinstance(section, dict), "an object"))
 
     def count(self, name: str, default: int | None = None) -> int:
-        value = self._fields.get(name, default)
+        """Without a `default` the file must state it: transformers' own are the sizes of some other model."""
+        value = self.fields.get(name, default) if default is not None or name in self._stated else None
         return self._accept(name, value, type(value) is int and value > 0, "a positive integer")
 
     def number(self, name: str, default: float | None = None) -> float:
-        value: Any = self._fields.get(name, default)
+        value: Any = self.fields.get(name, default)
         return float(self._accept(name, value, type(value) in (int, float) and 0 < value < math.inf, "positive"))
 
     def flag(self, name: str) -> bool:
-        value = self._fields.get(name, False)
+        value = self.fields.get(name, False)
         return self._accept(name, value, type(value) is bool, "true or false")
 
     def text(self, name: str, default: str | None = None) -> str:
-        value = self._fields.get(name, default)
+        value = self.fields.get(name, default)
         return self._accept(name, value, type(value) is str, "a string")
 
     def items(self, name: str, kind: type) -> list[Any]:
         """A list, empty by default. One bare value counts as a list of one."""
-        value = self._fields.get(name, [])
+        value = self.fields.get(name, [])
         values = value if isinstance(value, list) else [value]
         return self._accept(name, values, all(type(item) is kind for item in values), f"a list of {kind.__name__}")
 
     def require(self, name: str, supported: object) -> None:
         """Refuse a variant of the model that would otherwise be computed wrongly."""
-        if (value := self._fields.get(name, supported)) != supported:
+        if (value := self.fields.get(name, supported)) != supported:
             raise ValueError(f"config.json sets {name} to {value!r}, and crossrank supports only {supported!r}")
-
-    def _section(self, name: str) -> dict[str, Any]:
-        section = self._fields.get(name, {})
-        self._accept(name, section, isinstance(section, dict), "an object")
-        return {key: value for key, value in section.items() if value is not None}
 
     @staticmethod
     def _accept(name: str, value: Any, valid: bool, expected: str) -> Any:

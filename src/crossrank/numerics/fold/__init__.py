@@ -1,6 +1,5 @@
 """The reduction rule on tensors of one process."""
 
-import importlib
 from collections.abc import Sequence
 
 import torch

@@ -2,6 +2,7 @@
 
 On x86-64 and AArch64, integers and floats take their registers independently and the caller clears the stack. So one
 call that passes the most that any kernel takes of each suits them all, and nothing is compiled for each kernel.
+A record, which is a NamedTuple of numbers, is passed as its fields.
 """
 
 import array
@@ -10,50 +11,57 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+import numba
 from llvmlite import ir
 from numba import types
-from numba.core.dispatcher import Dispatcher
 from numba.extending import intrinsic
 
 from crossrank.toolchain.cpu.jit import jit
 from crossrank.toolchain.cpu.vectors import F64, I8, I32, I64
-from crossrank.toolchain.numba_private import cgutils
+from crossrank.toolchain.numba_private import Dispatcher, address_of, cgutils, return_type
 
 _MAX_INTEGERS, _MAX_FLOATS = 40, 8
 # A call's description: the function's address, then its integers, then its floats.
 _WORDS = 1 + _MAX_INTEGERS + _MAX_FLOATS
 _LAYOUT = struct.Struct(f"{1 + _MAX_INTEGERS}q{_MAX_FLOATS}d")
-_TYPES = {int: types.int64, bool: types.boolean, float: types.float64}
 _RETURNED, _RETURNED_NONE = 0, -2  # any other code from a compiled function means that it raised
 
 _addresses: dict[tuple[Any, ...], int] = {}
 
 
-def can_call(function: object, numbers: Sequence[Any]) -> bool:
-    """Whether `function` is compiled for these numbers, takes nothing else, and returns an integer or nothing."""
+def can_call(function: object, arguments: Sequence[Any]) -> bool:
+    """Whether `function` is compiled for these numbers and records of them, and returns an integer or nothing."""
     if not isinstance(function, Dispatcher) or platform.machine() not in ("x86_64", "aarch64"):
         return False
-    if not all(type(number) is float or type(number) in _TYPES and abs(number) < 2**63 for number in numbers):
+    numbers = _flatten(arguments)
+    if not all(type(number) is float or type(number) in (int, bool) and abs(number) < 2**63 for number in numbers):
         return False
     num_floats = sum(type(number) is float for number in numbers)
-    compiled = function.overloads.get(tuple(_TYPES[type(number)] for number in numbers))
-    if compiled is None or num_floats > _MAX_FLOATS or len(numbers) - num_floats > _MAX_INTEGERS:
+    if num_floats > _MAX_FLOATS or len(numbers) - num_floats > _MAX_INTEGERS:
         return False
-    return types.unliteral(compiled.signature.return_type) in (types.none, types.int64)
+    result = return_type(function, tuple(map(numba.typeof, arguments)))
+    return result is not None and types.unliteral(result) in (types.none, types.int64)
 
 
-def describe(function: Any, numbers: Sequence[float]) -> "array.array[int]":
-    key = function, *map(type, numbers)
-    if key not in _addresses:
-        signature = tuple(_TYPES[type(number)] for number in numbers)
-        function.compile(signature)
-        compiled = function.overloads[signature]
-        _addresses[key] = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+def describe(function: Any, arguments: Sequence[Any]) -> "array.array[int]":
+    numbers = _flatten(arguments)
+    if (key := (function, *map(type, arguments), *map(type, numbers))) not in _addresses:
+        _addresses[key] = address_of(function, tuple(map(numba.typeof, arguments)))
     integers = [number for number in numbers if type(number) is not float]
     floats = [number for number in numbers if type(number) is float]
     integers += [0] * (_MAX_INTEGERS - len(integers))
     floats += [0.0] * (_MAX_FLOATS - len(floats))
     return array.array("q", _LAYOUT.pack(_addresses[key], *integers, *floats))
+
+
+def _flatten(arguments: Sequence[Any]) -> list[Any]:
+    numbers: list[Any] = []
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            numbers += argument
+        else:
+            numbers.append(argument)
+    return numbers
 
 
 def _emit_call(builder: Any, description: Any, result: Any, exception: Any, first: Any = None) -> Any:

@@ -19,6 +19,9 @@ from crossrank.toolchain.torch_private import DispatchMode, tree_leaves, writes_
 _IDLE_SCRATCH_BYTES = 64 << 20  # larger scratch is given back once calls no longer need it
 
 
+Argument = float | tuple[float, ...]  # a number, or a NamedTuple of numbers
+
+
 class Launch(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -120,8 +123,8 @@ def scratch(name: str, num_bytes: int) -> int:
     return address(buffer)
 
 
-def run(compiled: Callable[..., Any], *numbers: float, on_status: Callable[[int], object] | None = None) -> None:
-    """Launch a compiled function on ints and floats. If it returns anything but 0 or None, `on_status` gets that.
+def run(compiled: Callable[..., Any], *numbers: Argument, on_status: Callable[[int], object] | None = None) -> None:
+    """Launch a compiled function on numbers and records. If it returns neither 0 nor None, `on_status` gets that.
 
     `on_status` may raise, which ends a replay, or finish the work itself; nothing that it launches is noted.
     """

@@ -25,7 +25,7 @@ def num_parts(work: int) -> int:
     return min(torch.get_num_threads(), work // _WORK_FOR_A_PART)
 
 
-def run(kernel: Any, num_parts: int, *numbers: float) -> None:
+def run(kernel: Any, num_parts: int, *numbers: tape.Argument) -> None:
     """Call `kernel(part, num_parts, *numbers)` for every part, through the tape."""
     if num_parts == 1:
         return tape.run(kernel, 0, 1, *numbers)

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from crossrank.kernels.attention.cpu.blocks import KEYS_AT_ONCE, STEP, add_values, score_keys
-from crossrank.kernels.attention.cpu.shared import LOG2_E, LOWEST, check_pages, finish_head, output_numbers
+from crossrank.kernels.attention.cpu.shared import LOG2_E, LOWEST, Contexts, Heads, checked_contexts, finish_head
 from crossrank.kernels.cpu import mixed
-from crossrank.kernels.cpu.paged import Cache, cache_numbers
-from crossrank.kernels.cpu.rows import Rows, round_up, share
+from crossrank.kernels.cpu.paged import Cache
+from crossrank.kernels.cpu.rows import Rows, Scratch, round_up, row_at, scratch_of, share
 from crossrank.numerics.pointers import clear, copy, float32s, floats, int32s, int64s, load_all, store_all
 from crossrank.toolchain.cpu import simd, tape, threads
 from crossrank.toolchain.cpu.jit import jit
@@ -30,22 +30,19 @@ def paged_decode(
     out: Tensor,
     lse: Tensor | None,
 ) -> None:
-    check_pages(page_table, lengths, k_cache)
+    contexts = checked_contexts(page_table, lengths, k_cache)
     (num_sequences, num_heads, size), (_, page_size, num_kv_heads, _) = q.shape, k_cache.shape
     width, pitch = page_table.shape[1], round_up(size, STEP)
     num_parts = threads.num_parts(q.numel() * width * page_size)
     # A span leaves each head's values, then a vector of its peak and one of its totals.
     spans = tape.scratch("attention spans", 4 * num_sequences * _MAX_SPANS * num_heads * (pitch + 2 * LANES))
     part_bytes = _TABLE_BYTES + 4 * (num_heads + num_kv_heads) * (2 * pitch + 3 * LANES)
+    heads = Heads(num_kv_heads, num_heads // num_kv_heads, size, pitch)
     threads.run(
-        _attend, num_parts, *Rows.of(q), *cache_numbers(k_cache), *cache_numbers(v_cache), page_size,
-        tape.address(page_table), width, tape.address(lengths), num_sequences, num_heads, num_kv_heads, size, pitch,
-        spans, tape.scratch("attention", num_parts * part_bytes), part_bytes, scale * LOG2_E,
+        _attend, num_parts, Rows.of(q), Cache.of(k_cache), Cache.of(v_cache), contexts, heads, spans,
+        Scratch.of("attention", num_parts, part_bytes), scale * LOG2_E,
     )  # fmt: skip
-    threads.run(
-        _join, threads.num_parts(q.numel()), *output_numbers(out, gate, lse),
-        tape.address(lengths), num_sequences, num_heads, size, pitch, spans,
-    )  # fmt: skip
+    threads.run(_join, threads.num_parts(q.numel()), Rows.of(out), Rows.of(gate), Rows.of(lse), contexts, heads, spans)
 
 
 @jit
@@ -57,14 +54,14 @@ def _spans(length: int) -> tuple[int, int]:
 
 @jit
 def _attend(
-    part: int, num_parts: int, q_ptr: int, q_head: int, q_token: int,
-    k_ptr: int, k_page: int, k_place: int, k_head: int, v_ptr: int, v_page: int, v_place: int, v_head: int,
-    page_size: int, table_ptr: int, width: int, lengths_ptr: int,
-    num_sequences: int, num_heads: int, num_kv_heads: int, size: int, pitch: int,
-    spans_ptr: int, scratch_ptr: int, part_bytes: int, scale: float,
+    part: int, num_parts: int, q: Rows, k_cache: Cache, v_cache: Cache, contexts: Contexts, heads: Heads,
+    spans_ptr: int, scratch: Scratch, scale: float,
 ) -> None:  # fmt: skip
-    k_cache, v_cache = (k_ptr, k_page, k_place, k_head), (v_ptr, v_page, v_place, v_head)
-    group_size, state_size, task = num_heads // num_kv_heads, pitch + 2 * LANES, -1
+    table_ptr, width, lengths_ptr, num_sequences = contexts
+    num_kv_heads, group_size, size, pitch = heads
+    k_ptr, k_page, k_place, k_head, page_size = k_cache
+    v_ptr, _, v_place, v_head, _ = v_cache
+    num_heads, state_size, task = num_kv_heads * group_size, pitch + 2 * LANES, -1
     # Heads go in pairs, so an odd group has a spare row, which repeats its last head.
     group_rows = group_size + group_size % 2
     num_rows = num_kv_heads * group_rows
@@ -72,8 +69,8 @@ def _attend(
     k_run = k_head * LANES if k_head < k_place else k_head
     v_run = v_head * KEYS_AT_ONCE if v_head < v_place else v_head
     step = (STEP + group_rows - 1) // group_rows
-    offsets = int64s(scratch_ptr + part * part_bytes)
-    queries = float32s(scratch_ptr + part * part_bytes + _TABLE_BYTES)  # [row][pitch]
+    offsets = int64s(scratch_of(scratch, part))
+    queries = float32s(scratch_of(scratch, part) + _TABLE_BYTES)  # [row][pitch]
     states = queries + num_rows * pitch  # [row][state_size]
     scores = states + num_rows * state_size  # [row][16]
     for sequence in range(num_sequences):
@@ -86,7 +83,7 @@ def _attend(
             clear(queries, num_rows * (pitch + state_size))  # the states too
             for row in range(num_rows):
                 head = row // group_rows * group_size + min(row % group_rows, group_size - 1)
-                mixed.widen(queries + row * pitch, floats(q_ptr) + (sequence * q_token + head * q_head), size)
+                mixed.widen(queries + row * pitch, row_at(q, sequence, head), size)
                 store_all(states + row * state_size, pitch, simd.splat(LOWEST))
             first, end = span * span_size, min((span + 1) * span_size, length)
             # The products with a block's keys prefetch its values, and those with its values the next block's keys.
@@ -139,35 +136,33 @@ def _find_block(offsets: Any, k_cache: Cache, v_cache: Cache, pages: Any, page_s
     """The offsets of 16 places' keys, then of their values. Places from `end` on repeat the last one."""
     column, place = divmod(start, page_size)
     if place + LANES <= page_size and start + LANES <= end:
-        key, value = pages[column] * k_cache[1] + place * k_cache[2], pages[column] * v_cache[1] + place * v_cache[2]
+        key = pages[column] * k_cache.page_stride + place * k_cache.place_stride
+        value = pages[column] * v_cache.page_stride + place * v_cache.place_stride
         for j in range(LANES):
-            offsets[j], offsets[LANES + j] = key + j * k_cache[2], value + j * v_cache[2]
+            offsets[j], offsets[LANES + j] = key + j * k_cache.place_stride, value + j * v_cache.place_stride
         return
     for j in range(LANES):
-        offsets[j] = pages[column] * k_cache[1] + place * k_cache[2]
-        offsets[LANES + j] = pages[column] * v_cache[1] + place * v_cache[2]
+        offsets[j] = pages[column] * k_cache.page_stride + place * k_cache.place_stride
+        offsets[LANES + j] = pages[column] * v_cache.page_stride + place * v_cache.place_stride
         if start + j + 1 < end:
             column, place = (column, place + 1) if place + 1 < page_size else (column + 1, 0)
 
 
 @jit
 def _join(
-    part: int, num_parts: int,
-    out_ptr: int, out_head: int, out_token: int, gate_ptr: int, gate_head: int, gate_token: int,
-    lse_ptr: int, lse_stride: int,
-    lengths_ptr: int, num_sequences: int, num_heads: int, size: int, pitch: int, spans_ptr: int,
-) -> None:  # fmt: skip
-    outputs = out_ptr, out_head, out_token, gate_ptr, gate_head, gate_token, lse_ptr, lse_stride
-    state_size = pitch + 2 * LANES
-    for index in range(*share(num_sequences * num_heads, part, num_parts)):
+    part: int, num_parts: int, outs: Rows, gates: Rows, lses: Rows, contexts: Contexts, heads: Heads, spans_ptr: int
+) -> None:
+    num_kv_heads, group_size, size, pitch = heads
+    num_heads, state_size = num_kv_heads * group_size, pitch + 2 * LANES
+    for index in range(*share(contexts.num_sequences * num_heads, part, num_parts)):
         sequence, head = index // num_heads, index % num_heads
         first = float32s(spans_ptr) + (sequence * _MAX_SPANS * num_heads + head) * state_size
         peak, totals = load_all(first, pitch), load_all(first, pitch + LANES)
-        for span in range(1, _spans(int32s(lengths_ptr)[sequence])[0]):
+        for span in range(1, _spans(int32s(contexts.lengths)[sequence])[0]):
             other = first + span * num_heads * state_size
             old_peak, peak = peak, simd.maximum(peak, load_all(other, pitch))
             decay, weight = simd.exp2_up_to_0(old_peak - peak), simd.exp2_up_to_0(load_all(other, pitch) - peak)
             totals = totals * decay + load_all(other, pitch + LANES) * weight
             for i in range(0, pitch, LANES):
                 store_all(first, i, load_all(first, i) * decay + load_all(other, i) * weight)
-        finish_head(outputs, sequence, head, size, first, simd.largest(peak), simd.total(totals))
+        finish_head(outs, gates, lses, sequence, head, size, first, simd.largest(peak), simd.total(totals))

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from crossrank.kernels.attention.cpu.shared import LOG2_E, LOWEST, check_pages, finish_head, output_numbers
+from crossrank.kernels.attention.cpu.shared import LOG2_E, LOWEST, Contexts, Heads, checked_contexts, finish_head
 from crossrank.kernels.cpu import tiles
-from crossrank.kernels.cpu.paged import cache_numbers, cached_head
-from crossrank.kernels.cpu.rows import Rows, round_up
+from crossrank.kernels.cpu.paged import Cache, cached_head
+from crossrank.kernels.cpu.rows import Rows, Scratch, round_up, row_at, scratch_of
 from crossrank.kernels.cpu.tiles import TILE_ROWS
 from crossrank.kernels.sequences.cpu import check_starts
-from crossrank.numerics.pointers import clear, float32s, floats, int32s, load_all, prefetch, store_all, widen
+from crossrank.numerics.pointers import clear, float32s, int32s, load_all, prefetch, store_all, widen
 from crossrank.toolchain.cpu import simd, tape, threads
 from crossrank.toolchain.cpu.jit import jit
 from crossrank.toolchain.cpu.simd import LANES
@@ -36,37 +36,30 @@ def paged_prefill(
     out: Tensor,
     lse: Tensor | None,
 ) -> None:
-    check_pages(page_table, lengths, k_cache)
-    num_sequences, width = page_table.shape
-    num_tokens, (_, page_size, num_kv_heads, size) = q.shape[0], k_cache.shape
+    contexts = checked_contexts(page_table, lengths, k_cache)
+    num_tokens, (_, _, num_kv_heads, size) = q.shape[0], k_cache.shape
     check_starts(starts, num_tokens)
     num_parts, padded = threads.num_parts(q.numel() * LANES), round_up(size, LANES)
     # A task's queries share each block of keys, which is widened once. They and their sums stay in the second cache.
     num_queries = 512 if size <= 64 else 256
     part_bytes = 4 * (2 * _KEYS * (padded + LANES) + num_queries * (2 * padded + 3) + _KEYS * _PANEL)
+    heads = Heads(num_kv_heads, q.shape[1] // num_kv_heads, size, padded)
     threads.run(
-        _attend, num_parts, *Rows.of(q), *cache_numbers(k_cache), *cache_numbers(v_cache), page_size,
-        *output_numbers(out, gate, lse), tape.address(page_table), width, tape.address(lengths), tape.address(starts),
-        num_sequences, q.shape[1] // num_kv_heads, num_kv_heads, size, padded, num_queries,
-        tape.scratch("attention", num_parts * part_bytes), part_bytes, scale * LOG2_E,
+        _attend, num_parts, Rows.of(q), Cache.of(k_cache), Cache.of(v_cache), Rows.of(out), Rows.of(gate), Rows.of(lse),
+        contexts, tape.address(starts), heads, num_queries, Scratch.of("attention", num_parts, part_bytes),
+        scale * LOG2_E,
     )  # fmt: skip
 
 
 @jit
 def _attend(
-    part: int, num_parts: int, q_ptr: int, q_head: int, q_token: int,
-    k_ptr: int, k_page: int, k_place: int, k_head: int, v_ptr: int, v_page: int, v_place: int, v_head: int,
-    page_size: int,
-    out_ptr: int, out_head: int, out_token: int, gate_ptr: int, gate_head: int, gate_token: int,
-    lse_ptr: int, lse_stride: int,
-    table_ptr: int, width: int, lengths_ptr: int, starts_ptr: int,
-    num_sequences: int, group_size: int, num_kv_heads: int, size: int, padded: int, num_queries: int,
-    scratch_ptr: int, part_bytes: int, scale: float,
+    part: int, num_parts: int, q: Rows, k_cache: Cache, v_cache: Cache, outs: Rows, gates: Rows, lses: Rows,
+    contexts: Contexts, starts_ptr: int, heads: Heads, num_queries: int, scratch: Scratch, scale: float,
 ) -> None:  # fmt: skip
-    k_cache, v_cache = (k_ptr, k_page, k_place, k_head), (v_ptr, v_page, v_place, v_head)
-    outputs = out_ptr, out_head, out_token, gate_ptr, gate_head, gate_token, lse_ptr, lse_stride
-    pitch, task = padded + LANES, -1
-    keys = float32s(scratch_ptr + part * part_bytes)  # [key][pitch]; also holds 16 queries on their way in or out
+    table_ptr, width, lengths_ptr, num_sequences = contexts
+    num_kv_heads, group_size, size, padded = heads
+    page_size, pitch, task = k_cache.page_size, padded + LANES, -1
+    keys = float32s(scratch_of(scratch, part))  # [key][pitch]; also holds 16 queries on their way in or out
     values = keys + _KEYS * pitch
     queries = values + _KEYS * pitch  # [vector][padded][16]
     sums = queries + num_queries * padded  # likewise
@@ -92,7 +85,7 @@ def _attend(
             clear(sums, num_lanes * padded)
             for r in range(num_lanes):
                 token, head = divmod(first + min(r, count - 1), group_size)
-                query = floats(q_ptr) + ((start + token) * q_token + (kv_head * group_size + head) * q_head)
+                query = row_at(q, start + token, kv_head * group_size + head)
                 widen(keys + r % LANES * pitch, query, size)
                 peaks[r], totals[r], places[r] = LOWEST, 0.0, token - first // group_size
                 if r % LANES == LANES - 1:
@@ -138,7 +131,7 @@ def _attend(
                         tiles.transpose(keys + i, pitch, sums + (r * padded + i * LANES), LANES)
                 token, head = divmod(first + r, group_size)
                 head += kv_head * group_size
-                finish_head(outputs, start + token, head, size, keys + r % LANES * pitch, peaks[r], totals[r])
+                finish_head(outs, gates, lses, start + token, head, size, keys + r % LANES * pitch, peaks[r], totals[r])
 
 
 @jit

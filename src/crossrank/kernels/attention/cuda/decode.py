@@ -7,15 +7,18 @@ import triton.language as tl
 from crossrank.kernels.attention.cuda import tiles
 from crossrank.kernels.attention.cuda.softmax import (
     LOG2_E,
+    Form,
+    Outputs,
+    as_cache,
     attend,
-    cache_strides,
     empty_softmax,
+    one_head,
     pages_are_valid,
     store_result,
 )
 from crossrank.kernels.cuda import await_inputs, launch_options
 from crossrank.toolchain.cuda.cards import limits_of
-from crossrank.toolchain.cuda.jit import device_function
+from crossrank.toolchain.cuda.jit import Strided, device_function
 
 # In places of the context. More parts than the merge takes at once pay only when they are long.
 _SHORTEST_PART, _LONG_PART = tl.constexpr(64), tl.constexpr(256)
@@ -37,15 +40,14 @@ def paged_decode(q, k_cache, v_cache, page_table, lengths, scale, gate, out, lse
     stats = q.new_empty((num_parts, num_heads, 2), dtype=torch.float32)
     spans = lengths.new_empty((num_sequences, 2))
     _decode_parts[(num_parts * num_head_tiles,)](
-        q, q.stride(), k_cache, cache_strides(k_cache), v_cache, cache_strides(v_cache), page_table, lengths,
+        Strided.of(q), as_cache(k_cache), as_cache(v_cache), page_table, lengths,
         parts, stats, spans, num_sequences, page_table.shape[1], num_pages, budget, scale * LOG2_E,
-        num_kv_heads, group, size, page_size, tile.rows, tile.places, block_d,
+        Form(num_kv_heads, group, size, page_size, tile.rows, tile.places, block_d),
         num_warps=tile.num_warps, num_stages=tile.num_stages, **launch_options(q),
     )  # fmt: skip
     narrow_d = min(block_d, 64)
     _merge_parts[(num_sequences * num_heads, block_d // narrow_d if num_sequences * 8 < budget else 1)](
-        parts, stats, spans, gate, None if gate is None else gate.stride(), out, out.stride(), lse,
-        None if lse is None else lse.stride(0),
+        parts, stats, spans, Outputs.of(gate, out, lse),
         num_heads, size, block_d, narrow_d, num_warps=4, **launch_options(q),
     )  # fmt: skip
 
@@ -86,15 +88,13 @@ def _find_part(part, lengths_ptr, num_sequences, capacity, budget):
 
 @triton.jit(do_not_specialize=["table_ptr", "lengths_ptr", "num_sequences", "table_width", "num_pages", "budget"])
 def _decode_parts(
-    q_ptr, q_strides, k_ptr, k_strides, v_ptr, v_strides, table_ptr, lengths_ptr, parts_ptr, stats_ptr, spans_ptr,
-    num_sequences, table_width, num_pages, budget, scale,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    queries, k_cache, v_cache, table_ptr, lengths_ptr, parts_ptr, stats_ptr, spans_ptr, num_sequences, table_width,
+    num_pages, budget, scale, F: tl.constexpr,
 ):  # fmt: skip
-    TILES: tl.constexpr = (GROUP + BLOCK_M - 1) // BLOCK_M
-    part, head_tile = tl.program_id(0) // (KV_HEADS * TILES), tl.program_id(0) % (KV_HEADS * TILES)
+    TILES: tl.constexpr = (F.group + F.block_m - 1) // F.block_m
+    part, head_tile = tl.program_id(0) // (F.kv_heads * TILES), tl.program_id(0) % (F.kv_heads * TILES)
     await_inputs()
-    sequence, length, first_part, num_parts = _find_part(part, lengths_ptr, num_sequences, table_width * PAGE, budget)
+    sequence, length, first_part, num_parts = _find_part(part, lengths_ptr, num_sequences, table_width * F.page, budget)
     if num_parts == 0:
         return
     if (part == first_part) & (head_tile == 0):
@@ -102,51 +102,43 @@ def _decode_parts(
         tl.store(spans_ptr + 2 * sequence + 1, num_parts)
 
     kv_head = (head_tile // TILES).to(tl.int64)
-    in_group = head_tile % TILES * BLOCK_M + tl.arange(0, BLOCK_M)
-    heads, dims = kv_head * GROUP + in_group, tl.arange(0, BLOCK_D)[None, :]
-    q_ptrs = q_ptr + sequence * q_strides[0] + heads[:, None] * q_strides[1] + dims
-    q = tl.load(q_ptrs, (in_group < GROUP)[:, None] & (dims < D), 0.0)
+    in_group = head_tile % TILES * F.block_m + tl.arange(0, F.block_m)
+    heads, dims = kv_head * F.group + in_group, tl.arange(0, F.block_d)[None, :]
+    q_ptrs = queries.ptr + sequence * queries.strides[0] + heads[:, None] * queries.strides[1] + dims
+    q = tl.load(q_ptrs, (in_group < F.group)[:, None] & (dims < F.size), 0.0)
 
-    span = tl.cdiv(tl.cdiv(length, BLOCK_N), num_parts) * BLOCK_N
+    span = tl.cdiv(tl.cdiv(length, F.block_n), num_parts) * F.block_n
     start = (part - first_part) * span
     end = tl.minimum(start + span, length)
     table_ptr += sequence * table_width
-    valid = pages_are_valid(table_ptr, start, end, table_width, num_pages, PAGE)
+    valid = pages_are_valid(table_ptr, start, end, table_width, num_pages, F.page)
     end = tl.where(valid, end, 0)
-    acc, peak, total = empty_softmax(BLOCK_M, BLOCK_D)
-    acc, peak, total = attend(
-        acc, peak, total, q, k_ptr + kv_head * k_strides[2], k_strides, v_ptr + kv_head * v_strides[2], v_strides,
-        table_ptr, start, end, end, scale, D, PAGE, BLOCK_N, True,
-    )  # fmt: skip
+    acc, peak, total = empty_softmax(F.block_m, F.block_d)
+    keys, values = one_head(k_cache, kv_head), one_head(v_cache, kv_head)
+    acc, peak, total = attend(acc, peak, total, q, keys, values, table_ptr, start, end, end, scale, F, True)
 
-    rows = part * (KV_HEADS * GROUP) + heads
-    tl.store(parts_ptr + rows[:, None] * BLOCK_D + dims, acc, (in_group < GROUP)[:, None])
-    tl.store(stats_ptr + 2 * rows, peak, in_group < GROUP)
-    tl.store(stats_ptr + 2 * rows + 1, tl.where(valid, total, float("nan")), in_group < GROUP)
+    rows = part * (F.kv_heads * F.group) + heads
+    tl.store(parts_ptr + rows[:, None] * F.block_d + dims, acc, (in_group < F.group)[:, None])
+    tl.store(stats_ptr + 2 * rows, peak, in_group < F.group)
+    tl.store(stats_ptr + 2 * rows + 1, tl.where(valid, total, float("nan")), in_group < F.group)
 
 
 @triton.jit
 def _merge_parts(
-    parts_ptr, stats_ptr, spans_ptr, gate_ptr, gate_strides, out_ptr, out_strides, lse_ptr, lse_stride,
+    parts_ptr, stats_ptr, spans_ptr, outputs,
     HEADS: tl.constexpr, D: tl.constexpr, PADDED_D: tl.constexpr, NARROW_D: tl.constexpr,
 ):  # fmt: skip
     """Few sequences have many parts each, so their heads are split among programs; many have few."""
     await_inputs()
     if tl.num_programs(1) > 1:
-        _merge(
-            parts_ptr, stats_ptr, spans_ptr, gate_ptr, gate_strides, out_ptr, out_strides, lse_ptr, lse_stride,
-            HEADS, D, PADDED_D, NARROW_D, _MERGED_AT_ONCE,
-        )  # fmt: skip
+        _merge(parts_ptr, stats_ptr, spans_ptr, outputs, HEADS, D, PADDED_D, NARROW_D, _MERGED_AT_ONCE)
     else:
-        _merge(
-            parts_ptr, stats_ptr, spans_ptr, gate_ptr, gate_strides, out_ptr, out_strides, lse_ptr, lse_stride,
-            HEADS, D, PADDED_D, PADDED_D, 8,
-        )  # fmt: skip
+        _merge(parts_ptr, stats_ptr, spans_ptr, outputs, HEADS, D, PADDED_D, PADDED_D, 8)
 
 
 @device_function
 def _merge(
-    parts_ptr, stats_ptr, spans_ptr, gate_ptr, gate_strides, out_ptr, out_strides, lse_ptr, lse_stride,
+    parts_ptr, stats_ptr, spans_ptr, outputs,
     HEADS: tl.constexpr, D: tl.constexpr, PADDED_D: tl.constexpr, BLOCK_D: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
     sequence, head = tl.program_id(0).to(tl.int64) // HEADS, tl.program_id(0) % HEADS
@@ -165,7 +157,4 @@ def _merge(
         acc = acc * decay[:, None] + tl.sum(weights[:, None] * sums, 0, keep_dims=True)
         peak = new_peak
     one = tl.zeros([1], tl.int64)
-    store_result(
-        acc, peak, total, sequence + one, head + one, dims, one == 0,
-        gate_ptr, gate_strides, out_ptr, out_strides, lse_ptr, lse_stride, D,
-    )  # fmt: skip
+    store_result(acc, peak, total, sequence + one, head + one, dims, one == 0, outputs, D)

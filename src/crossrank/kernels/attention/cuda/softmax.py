@@ -1,16 +1,45 @@
 """What decode and prefill share: an online softmax over a range of one sequence's pages. Scores are in base 2."""
 
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import triton.language as tl
 
 from crossrank.numerics.cuda import dot, narrow, widen
-from crossrank.toolchain.cuda.jit import device_function
+from crossrank.toolchain.cuda.jit import Constants, Strided, device_function
 
 LOG2_E = 1.4426950408889634
 
 
-def cache_strides(cache):
+@dataclass(frozen=True, repr=False)
+class Form(Constants):
+    kv_heads: int
+    group: int  # query heads that share a KV head
+    size: int  # of a head
+    page: int
+    block_m: int  # queries
+    block_n: int  # places of the context
+    block_d: int
+
+
+class Outputs(NamedTuple):
+    gate: Strided
+    out: Strided
+    lse: Strided
+
+    @staticmethod
+    def of(gate, out, lse):
+        return Outputs(Strided.of(gate), Strided.of(out), Strided(lse, None if lse is None else lse.stride()[:1]))
+
+
+def as_cache(cache):
     """The stride within a page is a constant, so that a tile's rows cost no address arithmetic."""
-    return cache.stride(0), tl.constexpr(cache.stride(1)), cache.stride(2)
+    return Strided(cache, (cache.stride(0), tl.constexpr(cache.stride(1)), cache.stride(2)))
+
+
+@device_function
+def one_head(cache, kv_head):
+    return Strided(cache.ptr + kv_head * cache.strides[2], cache.strides)
 
 
 @device_function
@@ -36,24 +65,21 @@ def _load_pages(table_ptr, first, end, PAGE: tl.constexpr, BLOCK_N: tl.constexpr
 
 
 @device_function
-def _load_tile(
-    cache_ptr, strides, pages, first, end, D: tl.constexpr, PAGE: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr, MASKED: tl.constexpr,
-):  # fmt: skip
-    rows = tl.arange(0, BLOCK_N)
-    dims = tl.arange(0, BLOCK_D)[None, :]
-    if BLOCK_N % PAGE == 0:
-        in_page = rows % PAGE
-    elif PAGE % BLOCK_N == 0:
-        in_page = first % PAGE + rows
+def _load_tile(cache, pages, first, end, F: tl.constexpr, MASKED: tl.constexpr):
+    rows = tl.arange(0, F.block_n)
+    dims = tl.arange(0, F.block_d)[None, :]
+    if F.block_n % F.page == 0:
+        in_page = rows % F.page
+    elif F.page % F.block_n == 0:
+        in_page = first % F.page + rows
     else:
-        in_page = (first + rows) % PAGE
-    ptrs = cache_ptr + (pages.to(tl.int64) * strides[0] + in_page.to(tl.int64) * strides[1])[:, None] + dims
+        in_page = (first + rows) % F.page
+    ptrs = cache.ptr + (pages.to(tl.int64) * cache.strides[0] + in_page.to(tl.int64) * cache.strides[1])[:, None] + dims
     if MASKED:
         # The unused tail of a page may hold NaN, which a weight of zero wouldn't hide.
-        tile = tl.load(ptrs, (first + rows < end)[:, None] & (dims < D), 0.0)
-    elif D < BLOCK_D:
-        tile = tl.load(ptrs, dims < D, 0.0)
+        tile = tl.load(ptrs, (first + rows < end)[:, None] & (dims < F.size), 0.0)
+    elif F.size < F.block_d:
+        tile = tl.load(ptrs, dims < F.size, 0.0)
     else:
         tile = tl.load(ptrs)
     return tile
@@ -61,19 +87,18 @@ def _load_tile(
 
 @device_function
 def attend(
-    acc, peak, total, q, k_ptr, k_strides, v_ptr, v_strides, table_ptr, start, end, visible, scale, D: tl.constexpr,
-    PAGE: tl.constexpr, BLOCK_N: tl.constexpr, MASKED: tl.constexpr,
+    acc, peak, total, q, keys, values, table_ptr, start, end, visible, scale, F: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Adds the places from `start`, a multiple of BLOCK_N, up to `end`. If MASKED, a row sees those below `visible`."""
+    """Adds the places from `start`, a multiple of a tile, up to `end`. If MASKED, a row sees those below `visible`."""
     # Page numbers are read a step early, so that the tile loads depend on no load of their own step and pipeline.
-    pages = _load_pages(table_ptr, start, end, PAGE, BLOCK_N)
-    for first in range(start, end, BLOCK_N):
-        k = _load_tile(k_ptr, k_strides, pages, first, end, D, PAGE, BLOCK_N, q.shape[1], MASKED)
-        v = _load_tile(v_ptr, v_strides, pages, first, end, D, PAGE, BLOCK_N, q.shape[1], MASKED)
-        pages = _load_pages(table_ptr, first + BLOCK_N, end, PAGE, BLOCK_N)
-        scores = dot(q, tl.trans(k), tl.zeros([q.shape[0], BLOCK_N], tl.float32)) * scale
+    pages = _load_pages(table_ptr, start, end, F.page, F.block_n)
+    for first in range(start, end, F.block_n):
+        k = _load_tile(keys, pages, first, end, F, MASKED)
+        v = _load_tile(values, pages, first, end, F, MASKED)
+        pages = _load_pages(table_ptr, first + F.block_n, end, F.page, F.block_n)
+        scores = dot(q, tl.trans(k), tl.zeros([q.shape[0], F.block_n], tl.float32)) * scale
         if MASKED:
-            scores = tl.where(first + tl.arange(0, BLOCK_N)[None, :] < visible, scores, -float("inf"))
+            scores = tl.where(first + tl.arange(0, F.block_n)[None, :] < visible, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -90,18 +115,18 @@ def empty_softmax(ROWS: tl.constexpr, BLOCK_D: tl.constexpr):
 
 
 @device_function
-def store_result(
-    acc, peak, total, tokens, heads, dims, mask, gate_ptr, gate_strides, out_ptr, out_strides, lse_ptr, lse_stride,
-    D: tl.constexpr,
-):  # fmt: skip
+def store_result(acc, peak, total, tokens, heads, dims, mask, outputs, D: tl.constexpr):
     """`acc` is [rows, dims]; the rest is one value a row. A row that saw nothing gets zeros."""
+    gates, out, lse = outputs
     inside = mask[:, None] & (dims < D)[None, :]
     peak, total = tl.where(total == 0, -float("inf"), peak), tl.where(total == 0, 1.0, total)
     result = acc * (1 / total)[:, None]
-    if gate_ptr is not None:
-        gate = tl.load(gate_ptr + (tokens * gate_strides[0] + heads * gate_strides[1])[:, None] + dims[None, :], inside)
+    if gates.ptr is not None:
+        gate = tl.load(
+            gates.ptr + (tokens * gates.strides[0] + heads * gates.strides[1])[:, None] + dims[None, :], inside
+        )
         result *= tl.sigmoid(widen(gate))
-    out_ptrs = out_ptr + (tokens * out_strides[0] + heads * out_strides[1])[:, None] + dims[None, :]
-    tl.store(out_ptrs, narrow(result, out_ptr.dtype.element_ty), inside)
-    if lse_ptr is not None:
-        tl.store(lse_ptr + tokens * lse_stride + heads, (peak + tl.log2(total)) * 0.6931471805599453, mask)
+    out_ptrs = out.ptr + (tokens * out.strides[0] + heads * out.strides[1])[:, None] + dims[None, :]
+    tl.store(out_ptrs, narrow(result, out.ptr.dtype.element_ty), inside)
+    if lse.ptr is not None:
+        tl.store(lse.ptr + tokens * lse.strides[0] + heads, (peak + tl.log2(total)) * 0.6931471805599453, mask)
