@@ -39,7 +39,7 @@ def send_kernel(link, signature, lane, routing, y, weights, values, holds_view, 
                 words_at(half + lane.places),
             )
             spots, rows, redirects = (), (), (holds_view != 0) & (item % BLOCKS == 0)
-            for slot in tl.static_range(F.slots if F.by_expert else 1):
+            for slot in tl.static_range(tl.constexpr(F.slots if F.by_expert else 1)):
                 spot = tl.load(int32s(routing.spots) + entry * F.slots + slot) if F.by_expert else entry
                 spots += (spot,)
                 rows += (tl.load(y_ptr + tl.cast(spot, tl.int64) * F.width, inside & (spot >= 0), other=0.0),)
@@ -110,7 +110,7 @@ def add_kernel(
                 rows += (tl.load(src_ptr, present & (columns < F.width), other=0.0),)
                 if F.weighted:
                     factors += (tl.where(present, tl.load(float32s(weights) + token * F.slots + term), 0.0),)
-            total = tl.zeros([F.block], tl.float32)
+            total = tl.full([F.block], 0, tl.float32)
             for term in tl.static_range(tl.constexpr(F.terms)):
                 total += factors[term] * widen(rows[term]) if F.weighted else widen(rows[term])
             tl.store(

@@ -61,8 +61,7 @@ def number_kernel(
             tl.store(int32s(routing.spots) + entries * F.slots + slots, spots, exists)
             tl.store(int32s(routing.origins) + entries, origins, exists & (slots == 0))
             tl.store(int32s(routing.terms) + entries, heads & 63, exists & (slots == 0))
-            _link_back(call, lane, turn, weights, zero_copy, entries, slots, origins, heads & 63, spots,
-                       F.slots, F.terms, F.low_latency, F.layout)  # fmt: skip
+            _link_back(call, lane, turn, weights, zero_copy, entries, slots, origins, heads & 63, spots, F)
         if F.layout == "ranked":
             _mark_unused(routing, weights, num_entries * F.slots, max_entries * F.slots, limit * F.slots, F.slot_tile)
         if tl.program_id(0) == tl.num_programs(0) - 1:
@@ -96,8 +95,7 @@ def recall_kernel(
             origins = tl.load(int32s(routing.origins) + entries, exists)
             terms = tl.load(int32s(routing.terms) + entries, exists)
             spots = tl.load(int32s(routing.spots) + index, exists, other=-1)
-            _link_back(call, lane, turn, weights, zero_copy, entries, index % F.slots, origins, terms, spots,
-                       F.slots, F.terms, F.low_latency, F.layout)  # fmt: skip
+            _link_back(call, lane, turn, weights, zero_copy, entries, index % F.slots, origins, terms, spots, F)
 
 
 @device_function
@@ -119,17 +117,14 @@ def _sorted_column(row_ptr, local, slots, exists, SLOTS: tl.constexpr):
 
 
 @device_function
-def _link_back(
-    call, lane, turn, weights, zero_copy, entries, slots, origins, terms, spots,
-    SLOTS: tl.constexpr, TERMS: tl.constexpr, LOW_LATENCY: tl.constexpr, LAYOUT: tl.constexpr,
-):  # fmt: skip
+def _link_back(call, lane, turn, weights, zero_copy, entries, slots, origins, terms, spots, F: tl.constexpr):
     """Read the slots' weights from their sources, and for a zero-copy batch tell those the rows."""
     tokens, sources, here = origins >> 6, origins & 63, spots >= 0
     if weights != 0:
-        theirs = float32s(c.half(call, lane, sources, turn) + lane.slot_values) + tokens * SLOTS + slots
+        theirs = float32s(c.half(call, lane, sources, turn) + lane.slot_values) + tokens * F.slots + slots
         tl.store(float32s(weights) + spots, tl.load(theirs, here), here)
-    places = words_at(c.half(call, lane, sources, turn ^ 1) + lane.places) + tokens * TERMS
-    if LOW_LATENCY:
+    places = words_at(c.half(call, lane, sources, turn ^ 1) + lane.places) + tokens * F.terms
+    if F.low_latency:
         tl.store(places + slots, spots.to(tl.int64) * 64 + call.rank, here & (zero_copy != 0))
-    elif LAYOUT == "ranked":
+    elif F.layout == "ranked":
         tl.store(places + terms, entries.to(tl.int64) * 64 + call.rank, here & (zero_copy != 0))

@@ -32,7 +32,7 @@ def fetch_kernel(link, signature, lane, routing, tokens, scales, zero_copy, outp
         for item in range(tl.program_id(0), num_entries * BLOCKS, tl.num_programs(0)):
             entry, block = item // BLOCKS, item % BLOCKS
             origin, rows = tl.load(int32s(routing.origins) + entry), ()
-            for slot in tl.static_range(F.slots if F.by_expert else 1):
+            for slot in tl.static_range(tl.constexpr(F.slots if F.by_expert else 1)):
                 rows += (tl.load(int32s(routing.spots) + entry * F.slots + slot) if F.by_expert else entry,)
             half, token = c.half(call, lane, origin & 63, turn), origin >> 6
             piece = _read(

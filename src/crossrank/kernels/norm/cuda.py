@@ -68,7 +68,7 @@ def _norm(xs, residuals, gates, weight_ptr, outs, num_rows, eps, offset, F: tl.c
         scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) * (1.0 / F.width) + eps)
         tl.store(out_ptr + column, narrow(x * scale * factor, out_ptr.dtype.element_ty), live & (column < F.width))
     else:
-        squares = tl.zeros((F.rows, F.block), tl.float32)
+        squares = tl.full((F.rows, F.block), 0, tl.float32)
         for start in range(0, F.width, F.block):
             x = _input(x_ptr, residual_ptr, start + column, live & (start + column < F.width))
             squares += x * x

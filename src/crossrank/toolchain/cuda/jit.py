@@ -18,7 +18,7 @@ def device_function(function):
 class Constants:
     """The base of a frozen dataclass, with `repr=False`, that a kernel takes as one `tl.constexpr`, named F.
 
-    In a kernel its fields are plain Python values, so `tl.static_range` needs `tl.constexpr(F.field)`.
+    In a kernel its fields are plain Python values, which `tl.static_range` and a shape for `tl.zeros` can't hold.
     """
 
     def __repr__(self) -> str:

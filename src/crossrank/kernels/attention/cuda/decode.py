@@ -12,7 +12,6 @@ from crossrank.kernels.attention.cuda.softmax import (
     as_cache,
     attend,
     empty_softmax,
-    one_head,
     pages_are_valid,
     store_result,
 )
@@ -114,8 +113,9 @@ def _decode_parts(
     valid = pages_are_valid(table_ptr, start, end, table_width, num_pages, F.page)
     end = tl.where(valid, end, 0)
     acc, peak, total = empty_softmax(F.block_m, F.block_d)
-    keys, values = one_head(k_cache, kv_head), one_head(v_cache, kv_head)
-    acc, peak, total = attend(acc, peak, total, q, keys, values, table_ptr, start, end, end, scale, F, True)
+    acc, peak, total = attend(
+        acc, peak, total, q, k_cache, v_cache, kv_head, table_ptr, start, end, end, scale, F, True
+    )
 
     rows = part * (F.kv_heads * F.group) + heads
     tl.store(parts_ptr + rows[:, None] * F.block_d + dims, acc, (in_group < F.group)[:, None])

@@ -11,7 +11,6 @@ from crossrank.kernels.attention.cuda.softmax import (
     as_cache,
     attend,
     empty_softmax,
-    one_head,
     pages_are_valid,
     store_result,
 )
@@ -70,9 +69,12 @@ def _prefill(
     end = tl.where(valid, end, 0)
     seen_by_all = tl.maximum(tl.minimum(context + first_row // F.group + 1, end), 0) // F.block_n * F.block_n
     visible = tl.minimum(context + rows // F.group + 1, end)[:, None]
-    keys, values = one_head(k_cache, kv_head), one_head(v_cache, kv_head)
     acc, peak, total = empty_softmax(F.block_m, F.block_d)
-    acc, peak, total = attend(acc, peak, total, q, keys, values, table_ptr, 0, seen_by_all, None, scale, F, False)
-    acc, peak, total = attend(acc, peak, total, q, keys, values, table_ptr, seen_by_all, end, visible, scale, F, True)
+    acc, peak, total = attend(
+        acc, peak, total, q, k_cache, v_cache, kv_head, table_ptr, 0, seen_by_all, None, scale, F, False
+    )
+    acc, peak, total = attend(
+        acc, peak, total, q, k_cache, v_cache, kv_head, table_ptr, seen_by_all, end, visible, scale, F, True
+    )
     total = tl.where(valid, total, float("nan"))
     store_result(acc, peak, total, tokens, heads, dims, rows < count * F.group, outputs, F.size)

@@ -38,11 +38,6 @@ def as_cache(cache):
 
 
 @device_function
-def one_head(cache, kv_head):
-    return Strided(cache.ptr + kv_head * cache.strides[2], cache.strides)
-
-
-@device_function
 def pages_are_valid(table_ptr, start, end, table_width, num_pages, PAGE: tl.constexpr):
     """Whether the table has a page of the cache for each place from `start` up to `end`."""
     last = tl.cdiv(end, PAGE)
@@ -65,7 +60,7 @@ def _load_pages(table_ptr, first, end, PAGE: tl.constexpr, BLOCK_N: tl.constexpr
 
 
 @device_function
-def _load_tile(cache, pages, first, end, F: tl.constexpr, MASKED: tl.constexpr):
+def _load_tile(cache_ptr, strides, pages, first, end, F: tl.constexpr, MASKED: tl.constexpr):
     rows = tl.arange(0, F.block_n)
     dims = tl.arange(0, F.block_d)[None, :]
     if F.block_n % F.page == 0:
@@ -74,7 +69,7 @@ def _load_tile(cache, pages, first, end, F: tl.constexpr, MASKED: tl.constexpr):
         in_page = first % F.page + rows
     else:
         in_page = (first + rows) % F.page
-    ptrs = cache.ptr + (pages.to(tl.int64) * cache.strides[0] + in_page.to(tl.int64) * cache.strides[1])[:, None] + dims
+    ptrs = cache_ptr + (pages.to(tl.int64) * strides[0] + in_page.to(tl.int64) * strides[1])[:, None] + dims
     if MASKED:
         # The unused tail of a page may hold NaN, which a weight of zero wouldn't hide.
         tile = tl.load(ptrs, (first + rows < end)[:, None] & (dims < F.size), 0.0)
@@ -87,16 +82,18 @@ def _load_tile(cache, pages, first, end, F: tl.constexpr, MASKED: tl.constexpr):
 
 @device_function
 def attend(
-    acc, peak, total, q, keys, values, table_ptr, start, end, visible, scale, F: tl.constexpr, MASKED: tl.constexpr,
+    acc, peak, total, q, k_cache, v_cache, kv_head, table_ptr, start, end, visible, scale,
+    F: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Adds the places from `start`, a multiple of a tile, up to `end`. If MASKED, a row sees those below `visible`."""
+    k_ptr, v_ptr = k_cache.ptr + kv_head * k_cache.strides[2], v_cache.ptr + kv_head * v_cache.strides[2]
     # Page numbers are read a step early, so that the tile loads depend on no load of their own step and pipeline.
     pages = _load_pages(table_ptr, start, end, F.page, F.block_n)
     for first in range(start, end, F.block_n):
-        k = _load_tile(keys, pages, first, end, F, MASKED)
-        v = _load_tile(values, pages, first, end, F, MASKED)
+        k = _load_tile(k_ptr, k_cache.strides, pages, first, end, F, MASKED)
+        v = _load_tile(v_ptr, v_cache.strides, pages, first, end, F, MASKED)
         pages = _load_pages(table_ptr, first + F.block_n, end, F.page, F.block_n)
-        scores = dot(q, tl.trans(k), tl.zeros([q.shape[0], F.block_n], tl.float32)) * scale
+        scores = dot(q, tl.trans(k), tl.full([q.shape[0], F.block_n], 0, tl.float32)) * scale
         if MASKED:
             scores = tl.where(first + tl.arange(0, F.block_n)[None, :] < visible, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -117,16 +114,24 @@ def empty_softmax(ROWS: tl.constexpr, BLOCK_D: tl.constexpr):
 @device_function
 def store_result(acc, peak, total, tokens, heads, dims, mask, outputs, D: tl.constexpr):
     """`acc` is [rows, dims]; the rest is one value a row. A row that saw nothing gets zeros."""
-    gates, out, lse = outputs
     inside = mask[:, None] & (dims < D)[None, :]
     peak, total = tl.where(total == 0, -float("inf"), peak), tl.where(total == 0, 1.0, total)
     result = acc * (1 / total)[:, None]
-    if gates.ptr is not None:
+    if outputs.gate.ptr is not None:
         gate = tl.load(
-            gates.ptr + (tokens * gates.strides[0] + heads * gates.strides[1])[:, None] + dims[None, :], inside
+            outputs.gate.ptr
+            + (tokens * outputs.gate.strides[0] + heads * outputs.gate.strides[1])[:, None]
+            + dims[None, :],
+            inside,
         )
         result *= tl.sigmoid(widen(gate))
-    out_ptrs = out.ptr + (tokens * out.strides[0] + heads * out.strides[1])[:, None] + dims[None, :]
-    tl.store(out_ptrs, narrow(result, out.ptr.dtype.element_ty), inside)
-    if lse.ptr is not None:
-        tl.store(lse.ptr + tokens * lse.strides[0] + heads, (peak + tl.log2(total)) * 0.6931471805599453, mask)
+    out_ptrs = (
+        outputs.out.ptr + (tokens * outputs.out.strides[0] + heads * outputs.out.strides[1])[:, None] + dims[None, :]
+    )
+    tl.store(out_ptrs, narrow(result, outputs.out.ptr.dtype.element_ty), inside)
+    if outputs.lse.ptr is not None:
+        tl.store(
+            outputs.lse.ptr + tokens * outputs.lse.strides[0] + heads,
+            (peak + tl.log2(total)) * 0.6931471805599453,
+            mask,
+        )

@@ -65,9 +65,10 @@ def _fixed(x):
 
 @device_function
 def _rows(x, first, head, places, columns):
-    ptr, strides = x
     return (
-        ptr + (first * strides[0] + head * strides[1]) + (places.to(tl.int64)[:, None] * strides[0] + columns[None, :])
+        x.ptr
+        + (first * x.strides[0] + head * x.strides[1])
+        + (places.to(tl.int64)[:, None] * x.strides[0] + columns[None, :])
     )
 
 
