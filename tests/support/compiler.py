@@ -16,6 +16,7 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import cloudpickle
 
@@ -106,7 +107,12 @@ def _pretend(card, launch):
 
 def _list(card, function):
     launches = []
-    _pretend(card, lambda self, *args, **options: launches.append((self.__name__, options.get("enable_fp_fusion"))))
+
+    def note(self, *args, **options):
+        launches.append((self.__name__, options.get("enable_fp_fusion")))
+        return mock.Mock()
+
+    _pretend(card, note)
     function()
     return set(launches)
 

@@ -116,7 +116,7 @@ def threads_and_crowding(group, threads, variables):
     del os.environ["OMP_NUM_THREADS"]
     torch.set_num_threads(threads)
     with fresh_group(group, env=variables) as group, group.split(group.rank) as alone:
-        assert alone._island.crowding == group.internals.island.crowding
+        assert alone.internals.island.crowding == group.internals.island.crowding
         return torch.get_num_threads(), group.internals.island.link.crowded
 
 

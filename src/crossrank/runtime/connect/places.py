@@ -19,7 +19,9 @@ def in_process_group(pg: "dist.ProcessGroup") -> Place:
         raise ValueError("this process isn't a member of that torch.distributed group")
     if not isinstance(pg, dist.ProcessGroup):
         raise TypeError(f"pg must be a torch.distributed group, such as dist.group.WORLD, not {type(pg).__name__}")
-    launched = launchers.find()
+    launched = None
+    with contextlib.suppress(ValueError):  # only the local rank is wanted, which the ranks can count themselves
+        launched = launchers.find()
     return Place("torch.distributed", pg.rank(), pg.size(), launched and launched.local_rank)
 
 
