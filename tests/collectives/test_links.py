@@ -103,6 +103,19 @@ def test_the_choice_follows_the_link_and_results_stay_right(ranks, path, chosen)
     assert ranks(3, choose_and_call, path) == [chosen] * 3
 
 
+def reduce_in_place_over_links(world):
+    with on_own_gpus(world, "NVL") as group:
+        xs = inputs(group, (4096,))
+        x = group.empty(4096, torch.float32).copy_(xs[group.rank])
+        assert_equal(cr.all_reduce(x, group, algorithm="rsag_zero_copy"), reference.all_reduce(xs))
+
+
+@only_triton
+@pytest.mark.parametrize("size", [3, 5])
+def test_visiting_peers_in_rotated_order_keeps_the_order_of_the_sum(ranks, size):
+    ranks(size, reduce_in_place_over_links)
+
+
 def test_tuning_finds_the_crossover_and_ignores_noise():
     times = {1000: (1.0, 2.0), 2000: (2.0, 2.02), 4000: (4.0, 2.0), 8000: (8.0, 2.0)}
     assert best_threshold(times, 8000) == (2000, 4.0)

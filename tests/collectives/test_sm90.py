@@ -16,7 +16,7 @@ def compile_each_kernel():
         (cuda.nvls_packet, [0] * 5, {**rule, "BLOCK": 256}),
         (cuda.packet, [0] * 4, {**rule, "BLOCK": 256}),
         (cuda.fullmesh, [0] * 4, {**rule, "PULL": False, "BLOCK": 1024}),
-        (cuda.rsag_zero_copy, [0] * 6, {**rule, "FENCE": True, "PULL": True, "BLOCK": 1024}),
+        (cuda.rsag_zero_copy, [0] * 6, {**rule, "OVER_LINKS": True, "PULL": True, "BLOCK": 1024}),
         (cuda.exchange, [0, 0, 0, pieces, pieces, 0, 0, 0], {"RULE": None, "UNEVEN": True, "BLOCK": 1024}),
         (cuda.transfer, [0, 0, 0, (0, 0, 0), (0, 0, 0)], {"CELL": 1 << 17, "BLOCK": 1024}),
     ]:

@@ -37,8 +37,8 @@ def prepare_all_reduce(island: Island, call: AllReduce) -> Plan:
     like = torch.empty(0, device=link.device)
     constants = {"PULL": call.algorithm == "rsag_zero_copy", "SIZE": island.size, "RULE": call.rule.code}
     staged = _launches(fullmesh, grid, **constants, **early_start(like))
-    fence = link.interconnect is not Interconnect.SAME_GPU
-    in_place = _launches(rsag_zero_copy, grid, FENCE=fence, **constants, **early_start(like))(0)
+    over_links = link.interconnect is not Interconnect.SAME_GPU
+    in_place = _launches(rsag_zero_copy, grid, OVER_LINKS=over_links, **constants, **early_start(like))(0)
     offset_of, direct = island.heap.offset_of, algorithm == "rsag_zero_copy" and island.all_direct
 
     def run(src: int, dst: int) -> None:

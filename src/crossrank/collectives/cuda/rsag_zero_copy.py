@@ -24,7 +24,7 @@ def rsag_zero_copy(
     blank,
     src_offset,
     dst_offset,
-    FENCE: tl.constexpr,
+    OVER_LINKS: tl.constexpr,
     PULL: tl.constexpr,
     SIZE: tl.constexpr,
     RULE: tl.constexpr,
@@ -35,7 +35,7 @@ def rsag_zero_copy(
     await_previous()
     # Peers read `src` on seeing the header, so the fence makes a release of it. The kernels that wrote `src` have
     # ended, which is enough only for peers on the same GPU.
-    if FENCE and tl.program_id(0) == 0:
+    if OVER_LINKS and tl.program_id(0) == 0:
         fence()
     call = signals.enter(link, signature, src_offset, dst_offset)
     step = signals.last_step(call) + 1
@@ -44,12 +44,12 @@ def rsag_zero_copy(
         first = (tl.program_id(0) * SIZE + call.rank).to(tl.int64) * (BLOCK * 8)
         for start in range(first, nbytes, tl.num_programs(0) * (SIZE * BLOCK * 8)):
             size, tiles = room(nbytes, start, BLOCK), ()
-            for distance in tl.static_range(SIZE):
-                window = signals.window(call, signals.peer_at(call, distance))
+            for turn in tl.static_range(SIZE):  # on one GPU a rotated order gains nothing, and costs 3% at 1 MiB
+                window = signals.window(call, signals.peer_at(call, turn) if OVER_LINKS else turn)
                 tiles += (load_tile(window + (src_offset + start), size, GRAIN, BLOCK),)
-            result = fold_words(in_rank_order(tiles, call.rank), RULE)
-            for distance in tl.static_range(SIZE):
-                window = signals.window(call, signals.peer_at(call, distance))
+            result = fold_words(in_rank_order(tiles, call.rank) if OVER_LINKS else tiles, RULE)
+            for turn in tl.static_range(SIZE):
+                window = signals.window(call, signals.peer_at(call, turn) if OVER_LINKS else turn)
                 store_tile(window + (dst_offset + start), size, result, GRAIN)
         ok = signals.meet(call, step, ok)
     else:
