@@ -18,9 +18,12 @@ class Cache(NamedTuple):
     @staticmethod
     def of(cache: Tensor | None) -> "Cache":
         if cache is None:
-            return Cache(0, 0, 0, 0, 1)
+            return _NO_CACHE
         page_stride, place_stride, head_stride, _ = cache.stride()
         return Cache(tagged(cache), page_stride, place_stride, head_stride, cache.shape[1])
+
+
+_NO_CACHE = Cache(0, 0, 0, 0, 1)
 
 
 @jit

@@ -19,9 +19,12 @@ class Rows(NamedTuple):
     @staticmethod
     def of(tensor: Tensor | None) -> "Rows":
         if tensor is None:
-            return Rows(0, 0)
+            return _NO_ROWS
         strides = tensor.stride()
         return Rows(tagged(tensor), strides[-2], strides[0] if len(strides) == 3 else 0)
+
+
+_NO_ROWS = Rows(0, 0)
 
 
 @jit(forceinline=True)

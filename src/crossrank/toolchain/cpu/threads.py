@@ -7,6 +7,7 @@ divided.
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from crossrank.toolchain.cpu import tape
 
 _WORK_FOR_A_PART = 1 << 15  # about 3 µs, which is what waking a spinning thread costs
 _OMP_PAUSE_SOFT = 1
+
+# By kernel and argument types. Numba's own choice of overload costs half a microsecond for each record.
+_entries: dict[tuple[Any, ...], Callable[..., None]] = {}
 
 
 def num_parts(work: int) -> int:
@@ -28,7 +32,13 @@ def num_parts(work: int) -> int:
 def run(kernel: Any, num_parts: int, *numbers: tape.Argument) -> None:
     """Call `kernel(part, num_parts, *numbers)` for every part, through the tape."""
     if num_parts == 1:
-        return tape.run(kernel, 0, 1, *numbers)
+        if tape.recording():
+            return tape.run(kernel, 0, 1, *numbers)
+        if (entry := _entries.get(key := (kernel, *map(type, numbers)))) is None:
+            import numba
+
+            entry = _entries[key] = kernel.compile(tuple(map(numba.typeof, (0, 1, *numbers))))
+        return entry(0, 1, *numbers)
     from crossrank.toolchain.cpu import native
 
     call = native.describe(kernel, (0, num_parts, *numbers))
