@@ -50,6 +50,24 @@ def test_relays_give_the_same_bits(ranks, backend, size):
     ranks(size, relay_if_one_rank_asks, [(3, torch.bfloat16), (1003, torch.float64), (longest, torch.float32)])
 
 
+def stop_between_the_steps(world):
+    with fresh_group(world, timeout=20, env=ALWAYS_RELAY) as group:
+        x, link = torch.ones(64, device=group.device), group.internals.island.link
+        cr.broadcast(x, group, 0), group.synchronize(), world.internals.control.gather(None, "lining up")
+        if group.rank == 2:
+            steps = iter([link.run, mock.Mock(side_effect=MemoryError)])
+            link.run = lambda *arguments: next(steps)(*arguments)
+        with pytest.raises(MemoryError if group.rank == 2 else cr.PeerLostError):
+            cr.broadcast(x, group, 0), group.synchronize()
+        world.internals.control.gather(None, "the end")  # so that it isn't rank 2's leaving that the others see
+
+
+@pytest.mark.fault
+@only_triton
+def test_a_rank_that_stops_between_a_relays_steps_closes_the_group(ranks):
+    ranks(3, stop_between_the_steps)
+
+
 def relay_behind_the_network(world):
     with laid_out(world, "uneven-hosts", env=ALWAYS_RELAY) as group:
         for root in (0, 2):

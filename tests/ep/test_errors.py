@@ -7,7 +7,7 @@ from support.ranks import fresh_group
 from support.routing import HIGH, Case, build
 
 from crossrank import MismatchError, PeerLostError, RoutingError, StallError, all_reduce
-from crossrank.ep import ExpertParallelMoE, buffer_bytes
+from crossrank.ep import ExpertParallel, ExpertParallelMoE, buffer_bytes
 
 
 def fails(group, kind, match, call):
@@ -225,3 +225,17 @@ def test_the_stated_memory_is_what_is_allocated(ranks):
         )
 
     ranks(2, on_rank)
+
+
+def differ_in_each_setting(world):
+    usual = {"num_experts": 4, "hidden": 8, "top_k": 2, "max_tokens": 2, "layout": "packed"}
+    odd = {"num_experts": 5, "hidden": 9, "top_k": 1, "max_tokens": 1, "layout": None, "alignment": 2}
+    odd |= {"mode": "high_throughput", "dtype": torch.float16, "reserve_views": False}
+    for name, value in odd.items():
+        with fresh_group(world) as group, pytest.raises(MismatchError, match=f"{name}={value!r}"):
+            ExpertParallel(group, **usual | ({name: value} if group.rank else {}))
+
+
+@only_numba
+def test_ranks_must_agree_on_every_setting(ranks):
+    ranks(2, differ_in_each_setting)

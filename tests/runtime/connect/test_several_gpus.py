@@ -16,7 +16,7 @@ import crossrank as cr
 from crossrank.cli import doctor
 from crossrank.runtime.connect import interconnect
 from crossrank.runtime.connect.interconnect import Interconnect
-from crossrank.runtime.cuda import link
+from crossrank.runtime.cuda import link, probe
 
 
 def sum_of_ranks(group):
@@ -48,6 +48,20 @@ def with_a_lossy_pair_and_no_shm(world):
 @only_triton
 def test_without_shm_a_lossy_pair_is_an_error_on_every_rank(ranks):
     ranks(2, with_a_lossy_pair_and_no_shm)
+
+
+def with_wrong_data_under_a_flag(world):
+    right = probe._pattern
+    with mock.patch.object(probe, "_pattern", lambda src, dst: right(src, dst) + world.rank):
+        with on_own_gpus(world, "PHB") as group:
+            return group.internals.topology.p2p_faults[0]
+
+
+@only_triton
+def test_a_flag_that_arrives_without_its_pattern_proves_nothing(ranks, backend):
+    if not backend.interpreted:
+        pytest.skip("only the interpreter runs a patched device function")
+    assert "rank 1's writes don't reach rank 0" in ranks(2, with_wrong_data_under_a_flag)[0]
 
 
 def by_level(world, cases):

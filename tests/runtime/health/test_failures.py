@@ -49,8 +49,8 @@ def line_up(group):
     group.internals.control.gather(None, "line_up()")
 
 
-def reducing(count, dtype=torch.float32, op="sum"):
-    return lambda group: cr.all_reduce(ones(group, count, dtype), group, op)
+def reducing(count, dtype=torch.float32, op="sum", accum=None):
+    return lambda group: cr.all_reduce(ones(group, count, dtype), group, op, accum=accum)
 
 
 def broadcasting(root):
@@ -67,6 +67,8 @@ MISMATCHES = [
     ("float32", reducing(8), "int32", reducing(8, torch.int32)),
     ("root=0", broadcasting(0), "root=3", broadcasting(3)),
     ("all_reduce", reducing(8), "empty", lambda group: group.empty(8)),
+    ("accum=float32", reducing(8, torch.float16), "accum=float16", reducing(8, torch.float16, accum=torch.float16)),
+    ("root=0", lambda g: cr.reduce(ones(g, 8), g, 0), "root=1", lambda g: cr.reduce(ones(g, 8), g, 1)),
 ]
 
 
@@ -85,7 +87,9 @@ def check_mismatches(world, layout, cases):
 
 @on_backends(LAYOUTS, gpu=LAYOUTS, interpreter=["p2p"])
 def test_different_calls_raise_on_every_rank_and_show_both(ranks, backend, layout):
-    ranks(4, check_mismatches, layout, MISMATCHES[: 8 if backend.name == "numba" else 1 if backend.interpreted else 3])
+    ranks(
+        4, check_mismatches, layout, MISMATCHES[: None if backend.name == "numba" else 1 if backend.interpreted else 3]
+    )
 
 
 def check_counts_and_messages(world, layout):
