@@ -9,10 +9,13 @@ import numba
 import pytest
 import torch
 import torch.distributed as dist
+import triton
 import triton.language as tl
+from support.backends import only_triton
 from support.compiler import H100, compile_for
 
 from crossrank.toolchain import numba_private, torch_private, triton_private
+from crossrank.toolchain.cuda import jit  # noqa: F401  (it mends the interpreter)
 
 
 def test_torch_guards_tell_tensors_apart():
@@ -98,6 +101,16 @@ def test_numba_gives_a_functions_address_and_the_processors_features():
 
 def test_tritons_interpreter_takes_scalars_of_a_given_type():
     assert [triton_private.interpreted_scalar(value).dtype for value in (1, 1.0)] == [tl.int64, tl.float32]
+
+
+@only_triton
+def test_a_mask_may_hold_a_comparison_of_scalars(backend):
+    @triton.jit
+    def fill(x_ptr, flag):
+        tl.store(x_ptr + tl.arange(0, 4), 1.0, (tl.arange(0, 4) < 2) & (flag > 0))
+
+    fill[(1,)](x := torch.zeros(4, device=backend.device), 5, enable_fp_fusion=False)
+    assert x.tolist() == [1, 1, 0, 0]
 
 
 def compile_the_barrier():

@@ -39,3 +39,15 @@ def interpreted_scalar(value: float) -> Any:
 
     kind, dtype = (np.float32, tl.float32) if isinstance(value, float) else (np.int64, tl.int64)
     return tl.tensor(TensorHandle(np.array([value], kind), dtype), dtype)
+
+
+def mend_interpreter() -> None:
+    """It spreads a scalar comparison over a block as integers, which from Triton 3.9 on it then refuses as a mask."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def create_splat(builder: Any, block_type: Any, scalar: Any) -> Any:
+        return splat(builder, block_type, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+    InterpreterBuilder.create_splat = create_splat

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from crossrank.toolchain import target
+from crossrank.toolchain import target, triton_private
 
 INTERPRETED = tl.constexpr(target.INTERPRETED)
+if target.INTERPRETED:
+    triton_private.mend_interpreter()
 
 
 def device_function(function):
