@@ -124,7 +124,7 @@ def ask_too_much(rank, size, device):
         dist.recv(x)
     with pytest.raises(ValueError, match="must hold 3 tensors"):
         dist.all_gather([x], x)
-    with pytest.raises((ValueError, RuntimeError), match="only implemented for GLOO"):
+    with pytest.raises((ValueError, RuntimeError), match="monitored_barrier .*GLOO"):
         dist.monitored_barrier()
     tagged, unequal = dist.new_group(), dist.new_group()
     if rank == 0:
