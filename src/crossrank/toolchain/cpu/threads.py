@@ -38,7 +38,8 @@ def run(kernel: Any, num_parts: int, *numbers: tape.Argument) -> None:
             import numba
 
             entry = _entries[key] = kernel.compile(tuple(map(numba.typeof, (0, 1, *numbers))))
-        return entry(0, 1, *numbers)
+        entry(0, 1, *numbers)
+        return
     from crossrank.toolchain.cpu import native
 
     call = native.describe(kernel, (0, num_parts, *numbers))
