@@ -9,6 +9,7 @@ import torch
 from support.backends import only_triton
 from support.collectives import Guarded, assert_equal, inputs
 from support.fake_gpus import on_own_gpus
+from support.fused import check_norm, check_reductions
 from support.layouts import laid_out
 from support.ranks import fresh_group
 
@@ -126,6 +127,8 @@ def reduce_in_place_over_links(world):
         xs = inputs(group, (4096,))
         x = group.empty(4096, torch.float32).copy_(xs[group.rank])
         assert_equal(cr.all_reduce(x, group, algorithm="rsag_zero_copy"), reference.all_reduce(xs))
+        check_reductions(group, torch.bfloat16, 2, 32, 64, algorithm="fused")
+        check_norm(group, torch.bfloat16, (2, 64), algorithm="fused")
 
 
 @only_triton

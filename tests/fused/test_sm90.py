@@ -19,7 +19,7 @@ def compile_each_kernel():
 
     health = SimpleNamespace(guard=contextlib.nullcontext)
     link = SimpleNamespace(size=4, multiprocessors=33, device=torch.device("cpu"), run=compile_only, health=health)
-    link.shared_memory, link.capability = H100.shared_memory, H100.capability
+    link.shared_memory = H100.shared_memory
     link.interconnect, link.threshold_settings = Interconnect.SAME_GPU, {}
     dtype = torch.bfloat16
     x = torch.empty(2048, 2048, dtype=dtype)

@@ -90,12 +90,9 @@ def is_nvls_supported() -> bool:
     """Whether there are several GPUs, and the current one has multicast."""
     if torch.cuda.device_count() < 2:
         return False
-    from cuda.bindings import driver
+    from crossrank.runtime.cuda import multicast
 
-    from crossrank.toolchain.cuda.context import call
-
-    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED
-    return bool(call(driver.cuDeviceGetAttribute, attribute, torch.cuda.current_device()))
+    return multicast.is_supported(torch.device("cuda", torch.cuda.current_device()))
 
 
 @functools.lru_cache(maxsize=256)

@@ -26,7 +26,7 @@ def prepare_reduction(link: CudaLink, signature: int, call: Reduction) -> Produc
     m, n = call.m, call.n
     tile = tiles.for_packets(call, link.size, link.multiprocessors)
     if tile and m * n * call.partials.itemsize <= thresholds(link).fused_packet:
-        kernel, num_tiles, constants = product_in_packets, triton.cdiv(n, tile.n), {}
+        kernel, num_tiles, constants = product_in_packets, triton.cdiv(n, tile.n), _order(link)
     elif call.algorithm is None and link.interconnect is Interconnect.SAME_GPU and tiles.suits_library(call):
         return None
     else:
@@ -68,16 +68,16 @@ def prepare_norm(link: CudaLink, signature: int, call: Norm) -> NormPlan | None:
     num_rows, width, dtype = math.prod(call.shape[:-1]), call.shape[-1], TRITON_TYPES[call.dtype]
     tile = tiles.for_norm_in_packets(call, link.size, link.multiprocessors)
     if tile and num_rows * width * call.dtype.itemsize <= thresholds(link).fused_packet:
-        kernel, num_tiles = norm_in_packets, triton.cdiv(num_rows, tile.m)
+        kernel, num_tiles, constants = norm_in_packets, triton.cdiv(num_rows, tile.m), _order(link)
     elif tile := tiles.for_norm_in_stripes(call, link.size, link.multiprocessors):
-        kernel, num_tiles = norm_in_stripes, _num_striped_tiles(num_rows, tile, link.size)
+        kernel, num_tiles, constants = norm_in_stripes, _num_striped_tiles(num_rows, tile, link.size), {}
     else:
         return None
 
     @functools.cache
     def launch_for(weight_dtype: torch.dtype) -> Launch:
         form = NormForm(tile.m, tile.n, link.size, dtype, dtype, width, TRITON_TYPES[weight_dtype])
-        return _launch(link, kernel, min(num_tiles, link.multiprocessors), tile.num_warps, F=form)
+        return _launch(link, kernel, min(num_tiles, link.multiprocessors), tile.num_warps, F=form, **constants)
 
     def run(
         x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float, normed: Tensor, total: Tensor
@@ -90,6 +90,10 @@ def prepare_norm(link: CudaLink, signature: int, call: Norm) -> NormPlan | None:
         )
 
     return run
+
+
+def _order(link: CudaLink) -> dict[str, bool]:
+    return {"OVER_LINKS": link.interconnect is not Interconnect.SAME_GPU}
 
 
 def _num_striped_tiles(num_rows: int, tile: Tile, size: int) -> int:

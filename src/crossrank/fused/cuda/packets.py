@@ -18,7 +18,7 @@ from crossrank.toolchain.cuda.jit import device_function
 
 
 @triton.jit
-def product_in_packets(link, signature, a, b, out, m, n, k, F: tl.constexpr):
+def product_in_packets(link, signature, a, b, out, m, n, k, F: tl.constexpr, OVER_LINKS: tl.constexpr):
     """One row of tiles, each collected a turn after it was sent. In the inbox they follow each other, m rows each."""
     num_tiles, tile_words = tl.cdiv(n, F.block_n).to(tl.int32), m.to(tl.int32) * F.block_words
     index, grid, spacing = tl.arange(0, F.block_m * F.block_words), tl.num_programs(0), num_tiles * tile_words * 16
@@ -32,7 +32,7 @@ def product_in_packets(link, signature, a, b, out, m, n, k, F: tl.constexpr):
             partial = narrow(multiply(a, b, rows, rows < m, tile * F.block_n, n, k, F), F.partials)
             words = _to_words(partial, F.word_lanes)
             place = call.rank * spacing + (tile * tile_words + index) * 16
-            _send(call, place, words, ok & (index < tile_words), F.num_ranks)
+            _send(call, place, words, ok & (index < tile_words), F.num_ranks, OVER_LINKS)
         if tile >= grid:
             inbox = packets.inbox(call, call.rank) + ((tile - grid) * tile_words + index) * 16
             terms, ok = packets.collect(call, inbox, spacing, index < tile_words, ok, F.num_ranks, previous)
@@ -47,7 +47,10 @@ def product_in_packets(link, signature, a, b, out, m, n, k, F: tl.constexpr):
 
 
 @triton.jit
-def norm_in_packets(link, signature, x, residual, weight, normed, total, num_rows, eps, offset, F: tl.constexpr):
+def norm_in_packets(
+    link, signature, x, residual, weight, normed, total, num_rows, eps, offset,
+    F: tl.constexpr, OVER_LINKS: tl.constexpr,
+):  # fmt: skip
     """A block holds `F.block_m` whole rows at a time. In the inbox the rows follow each other."""
     index, stride = tl.arange(0, F.block_m * F.block_words), tl.num_programs(0) * F.block_m
     word = index % F.block_words
@@ -64,7 +67,7 @@ def norm_in_packets(link, signature, x, residual, weight, normed, total, num_row
     for first in range(tl.program_id(0) * F.block_m, num_rows, stride):
         words, place = _to_words(mine, F.word_lanes), (row * F.row_words + word) * 16
         sent = (row < num_rows) & (word < F.row_words)
-        _send(call, call.rank * spacing + place, words, ok & sent, F.num_ranks)
+        _send(call, call.rank * spacing + place, words, ok & sent, F.num_ranks, OVER_LINKS)
         before, mine = _load_rows(residual, row, num_rows, column, F), _load_rows(x, row + stride, num_rows, column, F)
         inbox = packets.inbox(call, call.rank) + place
         terms, ok = packets.collect(call, inbox, spacing, sent, ok, F.num_ranks, words)
@@ -90,9 +93,14 @@ def _load_rows(address, row, num_rows, column, F: tl.constexpr):
 
 
 @device_function
-def _send(call, place, words, mask, SIZE: tl.constexpr):
-    for distance in tl.static_range(1, SIZE):
-        packets.put(call, packets.inbox(call, signals.peer_at(call, distance)) + place, words, mask)
+def _send(call, place, words, mask, SIZE: tl.constexpr, OVER_LINKS: tl.constexpr):
+    """Between GPUs in rotated order, which spreads the traffic. On one GPU, computing that order only costs time."""
+    if OVER_LINKS:
+        for distance in tl.static_range(1, SIZE):
+            packets.put(call, packets.inbox(call, signals.peer_at(call, distance)) + place, words, mask)
+    else:
+        for peer in tl.static_range(SIZE):
+            packets.put(call, packets.inbox(call, peer) + place, words, mask & (call.rank != peer))
 
 
 @device_function

@@ -36,7 +36,6 @@ class Card:
     nccl_host: str = ""  # NCCL takes ranks with different NCCL_HOSTIDs for different hosts
     gpu_index: int = 0
     multiprocessors: int = 0
-    capability: int = 0
     shared_memory: int = 0
     most_sharers: int = 1
     neighbours: list[int] = field(default_factory=list)  # ranks that it reached by a Unix socket
@@ -52,8 +51,7 @@ class Card:
         thresholds = {name: value for name in settings.THRESHOLDS if (value := settings.integer(name, 0, 1 << 40))}
         cores, gpu = sorted(os.sched_getaffinity(0)), limits_of(device)
         card = cls(device.type, disabled, cores, settings.integer("MAX_BLOCKS", 64, 256), thresholds, level)
-        card.multiprocessors, card.capability = gpu.multiprocessors, gpu.capability
-        card.shared_memory = gpu.shared_memory
+        card.multiprocessors, card.shared_memory = gpu.multiprocessors, gpu.shared_memory
         if device.type == "cuda":
             card.gpu, card.gpu_index = str(torch.cuda.get_device_properties(device).uuid), device.index
             card.most_sharers = most_sharers.get(card.gpu, 1)

@@ -71,7 +71,7 @@ class CudaLink:
         self.multiprocessors = max(1, min(*shares, layout.MAX_BLOCKS)) if device.type == "cuda" else _INTERPRETED_BLOCKS
         self.num_blocks = min(self.multiprocessors, *(card.max_blocks for card in cards))
         # What chooses a call's path or tiles must be the same on all ranks, whose cards and settings may differ.
-        self.shared_memory, self.capability = min(c.shared_memory for c in cards), min(c.capability for c in cards)
+        self.shared_memory = min(card.shared_memory for card in cards)
         self.interconnect = topology.interconnect(members)
         self.threshold_settings = {
             name: min(other.thresholds.get(name, value) for other in cards)

@@ -77,8 +77,11 @@ def words_at(address):
 
 @device_function
 def pointer(address, dtype: tl.constexpr):
-    """A scalar address that is a multiple of 16. Without the hint, accesses through it would stay scalar."""
-    return tl.multiple_of(address.to(tl.pointer_type(dtype)), 16)
+    """A scalar address that is a multiple of 16. Without the hint, accesses through it would stay scalar.
+
+    The mask changes nothing. It keeps Triton 3.9 from moving a constant term past the cast, which drops the hint.
+    """
+    return tl.multiple_of((address & -16).to(tl.pointer_type(dtype)), 16)
 
 
 @device_function

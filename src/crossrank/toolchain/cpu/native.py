@@ -19,6 +19,7 @@ from numba.extending import intrinsic
 from crossrank.toolchain.cpu.jit import jit
 from crossrank.toolchain.cpu.vectors import F64, I8, I32, I64
 from crossrank.toolchain.numba_private import Dispatcher, address_of, cgutils, return_type
+from crossrank.toolchain.records import flatten
 
 _MAX_INTEGERS, _MAX_FLOATS = 40, 8
 # A call's description: the function's address, then its integers, then its floats.
@@ -33,7 +34,7 @@ def can_call(function: object, arguments: Sequence[Any]) -> bool:
     """Whether `function` is compiled for these numbers and records of them, and returns an integer or nothing."""
     if not isinstance(function, Dispatcher) or platform.machine() not in ("x86_64", "aarch64"):
         return False
-    numbers = _flatten(arguments)
+    numbers = flatten(arguments)
     if not all(type(number) is float or type(number) in (int, bool) and abs(number) < 2**63 for number in numbers):
         return False
     num_floats = sum(type(number) is float for number in numbers)
@@ -44,7 +45,7 @@ def can_call(function: object, arguments: Sequence[Any]) -> bool:
 
 
 def describe(function: Any, arguments: Sequence[Any]) -> "array.array[int]":
-    numbers = _flatten(arguments)
+    numbers = flatten(arguments)
     if (key := (function, *map(type, arguments), *map(type, numbers))) not in _addresses:
         _addresses[key] = address_of(function, tuple(map(numba.typeof, arguments)))
     integers = [number for number in numbers if type(number) is not float]
@@ -52,16 +53,6 @@ def describe(function: Any, arguments: Sequence[Any]) -> "array.array[int]":
     integers += [0] * (_MAX_INTEGERS - len(integers))
     floats += [0.0] * (_MAX_FLOATS - len(floats))
     return array.array("q", _LAYOUT.pack(_addresses[key], *integers, *floats))
-
-
-def _flatten(arguments: Sequence[Any]) -> list[Any]:
-    numbers: list[Any] = []
-    for argument in arguments:
-        if isinstance(argument, tuple):
-            numbers += argument
-        else:
-            numbers.append(argument)
-    return numbers
 
 
 def _emit_call(builder: Any, description: Any, result: Any, exception: Any, first: Any = None) -> Any:

@@ -16,6 +16,7 @@ import triton.language as tl
 from crossrank.toolchain import target, triton_private
 from crossrank.toolchain.cache import compile_lock
 from crossrank.toolchain.cuda import context
+from crossrank.toolchain.records import flatten
 from crossrank.toolchain.triton_private import Binary
 
 TRITON_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
@@ -64,7 +65,7 @@ def _starter(compiled: Binary, num_blocks: int, example: tuple[Any, ...]) -> Cal
     if compiled.needs_scratch:
         raise ValueError(f"{compiled.name} needs scratch from Triton, which a Launch can't give it")
     function = ctypes.c_void_p(context.load_function(compiled.cubin, compiled.name, compiled.shared_bytes, device))
-    kinds = ["f4x" if isinstance(value, float) else "q" for value in _flatten(example)]
+    kinds = ["f4x" if isinstance(value, float) else "q" for value in flatten(example)]
     count = len(kinds) + triton_private.NUM_HIDDEN_ARGUMENTS  # which stay null
     config = ctypes.create_string_buffer(_ARGUMENTS_AT + 8 * count)
     struct.pack_into("7I", config, 0, num_blocks, 1, 1, 32 * compiled.num_warps, 1, 1, compiled.shared_bytes)
@@ -74,7 +75,7 @@ def _starter(compiled: Binary, num_blocks: int, example: tuple[Any, ...]) -> Cal
     nested = any(isinstance(value, tuple) for value in example[1:])
 
     def start(stream: int, link: tuple[int, ...], *rest: Any) -> None:
-        pack(config, _STREAM_AT, stream, attributes, num_attributes, *link, *(_flatten(rest) if nested else rest))
+        pack(config, _STREAM_AT, stream, attributes, num_attributes, *link, *(flatten(rest) if nested else rest))
         if launch(config, function, pointers, None):
             context.adopt(device)  # a new thread has none
             if code := launch(config, function, pointers, None):
@@ -86,16 +87,6 @@ def _starter(compiled: Binary, num_blocks: int, example: tuple[Any, ...]) -> Cal
 @functools.cache
 def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
-
-
-def _flatten(values: tuple[Any, ...]) -> list[Any]:
-    flat: list[Any] = []
-    for value in values:
-        if isinstance(value, tuple):
-            flat += _flatten(value)
-        else:
-            flat.append(value)
-    return flat
 
 
 def _blur(value: Any) -> Any:

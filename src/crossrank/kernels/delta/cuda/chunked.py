@@ -21,17 +21,11 @@ from crossrank.kernels.delta.cuda import tiles
 from crossrank.kernels.sequences.cuda import find_seat, find_tile, first_tile, max_tiles, token_range
 from crossrank.numerics.cuda import dot, narrow, widen
 from crossrank.toolchain.cuda.cards import limits_of
-from crossrank.toolchain.cuda.jit import Constants, Strided, device_function
+from crossrank.toolchain.cuda.jit import Strided, device_function
 
 
 @dataclass(frozen=True, repr=False)
-class _Form(Constants):
-    key_heads: int
-    heads: int
-    key_size: int
-    value_size: int
-    block_k: int
-    block_v: int
+class _Form(tiles.Form):
     chunk: int  # tokens
     normalize: bool
 

@@ -10,17 +10,11 @@ from crossrank.kernels.delta.cuda import tiles
 from crossrank.kernels.delta.cuda.inputs import load_gates
 from crossrank.kernels.sequences.cuda import find_seat, peek_seat
 from crossrank.numerics.cuda import narrow, widen
-from crossrank.toolchain.cuda.jit import Constants, Strided
+from crossrank.toolchain.cuda.jit import Strided
 
 
 @dataclass(frozen=True, repr=False)
-class _Form(Constants):
-    key_heads: int
-    heads: int
-    key_size: int
-    value_size: int
-    block_k: int
-    block_v: int
+class _Form(tiles.Form):
     prefetching: int  # the first programs, which ask for their state early
 
 

@@ -1,12 +1,26 @@
 """Tile sizes, measured on an H200. Cards with less shared memory get the nearest tiles that fit."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from crossrank.toolchain.cuda.cards import Limits
+from crossrank.toolchain.cuda.jit import Constants
 
 PREFETCHING = 1024  # programs of a step that ask for their state early: those that start before the kernel ahead ends
+
+
+@dataclass(frozen=True, repr=False)
+class Form(Constants):
+    """The heads' shape, and the block of a state that one program holds."""
+
+    key_heads: int
+    heads: int
+    key_size: int
+    value_size: int
+    block_k: int
+    block_v: int
 
 
 class Chunks(NamedTuple):
