@@ -1,12 +1,20 @@
 """Argument checks. A decode step on the CPU runs hundreds of them, so the path that passes is short."""
 
-from collections.abc import Container, Sequence
+import functools
+import operator
+from collections.abc import Callable, Container, Sequence
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
+_MOST_ADDRESSES = 1024
 
 
 def check(
@@ -17,6 +25,9 @@ def check(
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} must be {' or '.join(dict.fromkeys(map(str, dtypes)))}, not {tensor.dtype}")
+    check_memory(name, tensor)
+    if not is_compiling() and tensor.is_neg() and (tensor.is_contiguous() or tensor.stride(-1) == 1):
+        raise ValueError(f"{name} is a negated view, whose memory holds other values; pass {name}.resolve_neg()")
     actual = tensor.shape
     if shape is None:
         if not actual:
@@ -25,6 +36,66 @@ def check(
         wanted = ", ".join("*" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} must have shape [{wanted}], not {list(actual)}")
     return actual
+
+
+def check_memory(name: str, tensor: Tensor) -> None:
+    """Kernels work on addresses, so every element must lie in memory that the tensor itself owns."""
+    if is_compiling():
+        return  # the operator checks the real tensors
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse, nested or quantized one")
+    if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if not _has_own_memory(tensor):
+            raise TypeError(f"{name} is a {type(tensor).__name__} with no memory of its own; pass its local tensor")
+    try:
+        storage = tensor.untyped_storage()
+        start, nbytes = storage.data_ptr(), storage.nbytes()
+    except RuntimeError:
+        raise TypeError(f"{name} has no memory of its own, as inside torch.vmap or torch.func.grad") from None
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on the meta device, which holds no data")
+    span = tensor.nbytes
+    if span and not tensor.is_contiguous():
+        span = tensor.itemsize * (1 + sum(map(operator.mul, tensor.shape, tensor.stride())) - sum(tensor.stride()))
+    if span and not (start and tensor.data_ptr() + span <= start + nbytes):
+        raise ValueError(f"{name}'s storage has been freed or made smaller: it holds {nbytes if start else 0:,} bytes")
+
+
+def _has_own_memory(tensor: Tensor) -> bool:
+    try:
+        return tensor.untyped_storage().device.type != "meta" and bool(tensor.untyped_storage().data_ptr())
+    except RuntimeError:
+        return False
+
+
+class Addresses(set[int]):
+    """Where contiguous tensors of one size have been seen to have their memory.
+
+    To a guard that compares tensors, one whose storage has been freed looks as before, but its address is another.
+    """
+
+    def admit(self, tensor: Tensor) -> bool:
+        storage, address = tensor.untyped_storage(), tensor.data_ptr()
+        if tensor.nbytes and not 0 < storage.data_ptr() >= address + tensor.nbytes - storage.nbytes():
+            return False
+        if len(self) >= _MOST_ADDRESSES:
+            self.clear()
+        self.add(address)
+        return True
+
+
+def checking_memory(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For a function that hands its tensors to PyTorch, whose own operations crash on a storage that was freed."""
+
+    @functools.wraps(function)
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        for name, value in (*enumerate(args, 1), *kwargs.items()):
+            for tensor in value if isinstance(value, list | tuple) else (value,):
+                if isinstance(tensor, Tensor):
+                    check_memory(f"argument {name}", tensor)
+        return function(*args, **kwargs)
+
+    return checked
 
 
 def _matches(actual: Sequence[int], shape: Sequence[int | None]) -> bool:

@@ -18,15 +18,18 @@ class MismatchError(Error):
         super().__init__("ranks made different calls:" + "".join(f"\n  rank {r}: {c}" for r, c in self.calls.items()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.calls,), self.__dict__
+        return type(self), (self.calls,), {**self.__dict__, "args": self.args}
 
 
 class PeerLostError(Error):
-    """The process of `rank` ended, or its host became unreachable, while it was still needed."""
+    """The process of `rank` ended, or its host became unreachable, while it was still needed.
+
+    `rank` counts within the group that failed, and `job_rank` is the same process's number in the whole job.
+    """
 
     def __init__(self, rank: int, message: str) -> None:
         super().__init__(message)
-        self.rank = rank
+        self.rank = self.job_rank = rank
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.rank, str(self)), self.__dict__

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from support.backends import only_numba, only_triton, slow_if_interpreted
@@ -153,3 +155,17 @@ def ask_for_multicast(group):
 @pytest.mark.skipif(torch.cuda.device_count() > 1, reason="these GPUs may have multicast")
 def test_nvls_is_refused_with_the_reason(ranks):
     ranks(2, ask_for_multicast)
+
+
+def reduce_bits(group):
+    for op, function in ("band", torch.bitwise_and), ("bor", torch.bitwise_or), ("bxor", torch.bitwise_xor):
+        for dtype in torch.int8, torch.int64, torch.bool:
+            xs = [x > 0 if dtype == torch.bool else x.to(dtype) for x in inputs(group, (67,), torch.int64)]
+            result = cr.all_reduce(xs[group.rank].to(group.device, copy=True), group, op)
+            assert_equal(result, functools.reduce(function, xs), op)
+        with pytest.raises(TypeError, match="for integers"):
+            cr.all_reduce(torch.ones(1, device=group.device), group, op)
+
+
+def test_bitwise_operations(ranks):
+    ranks(3, reduce_bits)

@@ -104,3 +104,21 @@ def test_a_tape_replays_the_layer_with_new_tokens(ranks, layout):
                 assert_close(y, unsharded(x, *weights))
 
     ranks(2, on_rank)
+
+
+def route_by_tiny_scores(group):
+    ep = build(group, next(iter(LAYOUTS)), num_experts=NUM_EXPERTS, hidden=HIDDEN, top_k=TOP_K, dtype=torch.float32)
+    _, w13, w2 = (tensor.detach()[: len(ep.local_experts)].to(group.device) for tensor in whole_layer())
+    gate, bias = torch.full((NUM_EXPERTS, HIDDEN), -120 / HIDDEN).to(w2), torch.arange(NUM_EXPERTS).to(w2)
+    layer = ExpertParallelMoE(ep, gate, w13, w2, scoring="sigmoid", renormalize=True, bias=bias)
+    x = torch.ones(2, HIDDEN, device=group.device, requires_grad=True)
+    (y := layer(x)).sum().backward()
+    with torch.no_grad():
+        assert_close(layer(x), y.cpu())
+    assert all(tensor.isfinite().all() and tensor.any() for tensor in (y, x.grad))
+    assert all(parameter.grad.isfinite().all() for parameter in layer.parameters())
+
+
+@slow_if_interpreted
+def test_sigmoid_scores_that_underflow_give_finite_results(ranks):
+    ranks(2, route_by_tiny_scores)

@@ -8,7 +8,7 @@ import torch
 from support.backends import only_triton, slow_if_interpreted
 from support.routing import LAYOUTS, Case, build, is_interpreted
 
-from crossrank import all_reduce
+from crossrank import ExpertParallel, all_reduce
 
 _delays = random.Random(1)
 
@@ -181,3 +181,26 @@ def test_a_replay_between_a_send_and_its_wait(ranks):
             assert (total == step * group.size).all()
 
     ranks(3, on_rank)
+
+
+def drop_what_holds_the_lanes(group):
+    ep = ExpertParallel(group, num_experts=2, hidden=16, top_k=1, max_tokens=1, dtype=torch.float32)
+    x, weights = torch.ones(1, 16, device=group.device), torch.ones(1, 1, device=group.device)
+    arguments = x, torch.tensor([[1 - group.rank]], device=group.device), weights
+    batch = ep.dispatch(*arguments)
+    for hold in (
+        lambda: ep.dispatch(*arguments, zero_copy=True),
+        lambda: ep.dispatch(*arguments, wait=False),
+        lambda: ep.combine(batch.tokens, batch, wait=False),
+    ):
+        hold(), hold()
+        with pytest.raises(ValueError, match=r"release_lanes\(\)"):
+            ep.dispatch(*arguments)
+        ep.release_lanes()
+        first, second = (ep.dispatch(*arguments, zero_copy=True) for _ in range(2))
+        assert all(torch.equal(ep.combine(each.tokens, each), x) for each in (first, second))
+
+
+@slow_if_interpreted
+def test_lanes_whose_holders_were_dropped_can_be_released(ranks):
+    ranks(2, drop_what_holds_the_lanes)

@@ -59,3 +59,15 @@ def test_route_is_topk_of_float32_logits(backend, dtype, num_tokens):
     x, gate = make.normal(num_tokens, 96), make.normal(33, 96, scale=0.1)
     options = {"renormalize": True, "num_shared": 1}
     assert_routed(kernels.route(x, gate, 8, **options), expected(x.float() @ gate.float().T, 8, **options))
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_scores_that_underflow_still_renormalise(backend, scoring):
+    logits = torch.full((4, 8), -120.0, device=backend.device)
+    logits[1, 1], logits[2, :2], logits[3] = -119.0, -torch.inf, -1.0
+    logits[:, 7] = 0.0 if scoring == "softmax" else -120.0  # which the bias keeps from being chosen
+    options = {"scoring": scoring, "renormalize": True, "bias": torch.tensor([3.0, 2] + [0] * 6, device=backend.device)}
+    weights, ids = kernels.router_topk(logits, 2, **options)
+    assert_routed((weights, ids), expected(logits, 2, **options))
+    share = 1 / (1 + torch.e)
+    torch.testing.assert_close(weights.cpu(), torch.tensor([[0.5, 0.5], [share, 1 - share], [0.5, 0.5], [0.5, 0.5]]))

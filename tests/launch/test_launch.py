@@ -218,3 +218,14 @@ def test_launch_starts_and_ends_a_real_mps_service():
         pytest.skip("needs MPS to be installed and not running")
     for total, folder in cr.launch(send_by_value(add_under_mps), 2, device="cuda", mps=True):
         assert total == 2 and not os.path.exists(folder)
+
+
+@pytest.mark.fault
+def test_a_stopped_rank_that_is_sent_a_long_message_is_a_stall():
+    def attempt():
+        with RankPool(1, device="cpu", timeout=1, fork=True) as pool:
+            os.kill(pool.run(lambda group: os.getpid())[0], signal.SIGSTOP)
+            with pytest.raises(cr.StallError, match="rank 0, whose process is stopped"):
+                pool.run(lambda group, message: None, bytes(1 << 24))
+
+    disposable.in_nursery(attempt)

@@ -23,3 +23,7 @@ slow_if_interpreted = pytest.mark.parametrize(
     ids=lambda backend: backend.name,
     indirect=True,
 )
+# For tests of the host's code, to which the interpreter would add nothing.
+on_real_devices = pytest.mark.parametrize(
+    "backend", [CPU, pytest.param(TRITON, marks=pytest.mark.gpu)], ids=["numba", "triton"], indirect=True
+)

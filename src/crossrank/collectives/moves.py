@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from crossrank.checks import check_memory
 from crossrank.collectives import plans, repeats, tensors
 from crossrank.collectives.calls import NOTHING, Exchange, Piece, Plan
 from crossrank.runtime import devices
@@ -137,6 +138,8 @@ def _route(name: str, part: Tensor, group: Group, root: int | None) -> Exchange:
 
 
 def _as_counts(name: str, counts: Sequence[int] | Tensor, group: Group) -> list[int]:
+    if isinstance(counts, Tensor):
+        check_memory(name, counts)
     try:
         numbers = [builtin_operator.index(n) for n in (counts.tolist() if isinstance(counts, Tensor) else counts)]
     except TypeError:

@@ -1,6 +1,8 @@
 """Prepares a call for a group's island or network, and keeps the plan."""
 
+import functools
 from collections.abc import Hashable
+from typing import Any
 
 from crossrank.collectives import on_island
 from crossrank.collectives.calls import Call, Plan, Transfer
@@ -8,7 +10,26 @@ from crossrank.runtime.group import Group
 
 
 def prepare(group: Group, key: Hashable, call: Call) -> Plan:
-    """The plan for a call, which the group's `plans[key]` then holds."""
+    """The plan for a call, which waits for its turn, and which the group's `plans[key]` then holds."""
+    internals = group.internals
+    if isinstance(call, Transfer):
+        plan, sides = build(group, call), [(call.send, internals.send_turns), (call.receive, internals.receive_turns)]
+        turns = [turns[message.peer] for message, turns in sides if message]
+    else:
+        plan, turns = internals.turn.run(build, group, call), [internals.turn]
+
+    def in_turn(function: Any) -> Any:
+        return functools.partial(*(turn.run for turn in turns), function)
+
+    guarded: Plan = in_turn(plan)
+    if start := getattr(plan, "at_addresses", None):
+        vars(guarded).update(at_addresses=in_turn(start), out_of_turn=start)
+    internals.keep_plan(key, guarded)
+    return guarded
+
+
+def build(group: Group, call: Call) -> Plan:
+    """For a caller that has the turn whenever it runs the plan."""
     group.check()
     internals = group.internals
     if internals.network is None:
@@ -21,5 +42,4 @@ def prepare(group: Group, key: Hashable, call: Call) -> Plan:
         internals.log_use([message.peer for message in (call.send, call.receive) if message], 1)
     else:
         internals.log_use(range(group.size), 0)
-    internals.keep_plan(key, plan)
     return plan

@@ -1,5 +1,7 @@
 """Collectives that reduce. Every result follows the rule in `numerics.reference.fold`, bit for bit."""
 
+from threading import get_ident
+
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
@@ -7,7 +9,6 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from crossrank.collectives import plans, repeats, tensors
 from crossrank.collectives.calls import NOTHING, AllReduce, Exchange, Piece
 from crossrank.collectives.choice import ALGORITHMS
-from crossrank.collectives.repeats import LATEST
 from crossrank.numerics.formats import Rule, rule_for
 from crossrank.runtime.group import Group, open_groups
 from crossrank.toolchain.operators import operator
@@ -25,20 +26,27 @@ def all_reduce(
 ) -> Tensor:
     """Reduce `x` over the ranks, in place unless `out` is given.
 
-    `op` is sum, prod, min, max or avg. `accum` names the accumulator's type, and `format` the FP8 format of a uint8
-    tensor. Every `algorithm` gives the same bits.
+    `op` is sum, prod, min, max, avg, or for integers band, bor or bxor. `accum` names the accumulator's type, and
+    `format` the FP8 format of a uint8 tensor. Every `algorithm` gives the same bits.
     """
     if out is None and not is_dynamo_compiling():
-        # `repeats.ran` without its Python calls, which would be a third of a short all-reduce between cores.
+        # `repeats.ran` and `Turn.run` without their Python calls, which would be a third of a short all-reduce.
         try:
-            alike, start, _, same_op, same_accum, same_format, same_algorithm = group.internals.plans[LATEST]
-        except (KeyError, AttributeError):
-            pass
-        else:
-            if op is same_op and accum is same_accum and format is same_format and algorithm is same_algorithm:
-                if alike(x) and (address := x.data_ptr()):
-                    start(address, address)
-                    return x
+            turn = group.internals.turn
+            alike, known, start, _, same_op, same_accum, same_format, same_algorithm = group.internals.latest
+            same = op is same_op and accum is same_accum and format is same_format and algorithm is same_algorithm
+            if same := same and alike(x) and (address := x.data_ptr()) in known and not turn.queue:
+                me = get_ident()
+                del turn.free
+        except (AttributeError, TypeError):
+            same = False
+        if same:
+            try:
+                turn.holder = me
+                start(address, address)
+                return x
+            finally:
+                turn.holder, turn.free = None, True
     options, out = ("all_reduce", op, accum, format, algorithm), x if out is None else out
     if repeats.ran(group, options, x, out):
         return out

@@ -2,8 +2,10 @@
 
 import torch
 
+from crossrank.checks import check_memory
 from crossrank.collectives.calls import Plan
 from crossrank.runtime.group import Group
+from crossrank.toolchain.operators import warn_of_gradient
 
 
 def check_group(group: Group) -> None:
@@ -17,10 +19,9 @@ def check_tensor(name: str, tensor: torch.Tensor | None, group: Group) -> torch.
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
     if tensor.device != group.device:
         raise ValueError(f"{name} is on {tensor.device}, but the group is on {group.device}")
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise TypeError(f"{name} must be a dense tensor, not a sparse, nested or quantized one")
-    if not torch.compiler.is_compiling() and not tensor.data_ptr() and tensor.numel():
-        raise TypeError(f"{name} is a {type(tensor).__name__} with no memory of its own; pass its local tensor")
+    check_memory(name, tensor)
+    if tensor.requires_grad and torch.is_grad_enabled():
+        warn_of_gradient(name)
     return tensor
 
 

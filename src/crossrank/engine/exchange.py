@@ -1,7 +1,16 @@
+"""Small values that the engine's ranks tell each other."""
+
+from typing import Any
+
 import torch
 
 from crossrank.collectives import all_gather
 from crossrank.runtime.group import Group
+
+
+def gather(group: Group, value: Any, call: str) -> list[Any]:
+    """Collective: every rank's value, which JSON must be able to hold."""
+    return group.internals.turn.run(group.internals.gather, value, call)
 
 
 def exchange(group: Group, number: int) -> list[int]:

@@ -4,12 +4,15 @@ import contextlib
 import itertools
 import os
 import secrets
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import TracebackType
+from typing import Any
 
 import torch
 
+from crossrank.checks import check_memory
 from crossrank.engine import ranks as calls
 from crossrank.engine.progress import show_progress
 from crossrank.engine.ranks import GroupRanks, OwnRanks
@@ -72,6 +75,7 @@ class LLM:
         setup = Setup(open_checkpoint(name_or_folder, revision, group), size, parallel, dtype, random_weights)
         setup.check_weights()
         self._eos_ids, self._current_run = setup.eos_ids, object()
+        self._lock, self._in_call = threading.RLock(), False
         with show_progress("loading the weights", setup.weight_bytes, "B", progress) as on_bytes:
             ranks_ = OwnRanks(size, device, mps, timeout) if group is None else GroupRanks(group)
             with contextlib.ExitStack() as undo:
@@ -98,7 +102,8 @@ class LLM:
         sampled result. `on_text(index, piece)` gets each prompt's text as it grows. All prompts are checked first.
         """
         options = _Options(max_new_tokens, temperature, ignore_eos, top_p, seed, on_text)
-        return list(self._outputs(iter(list(self._requests(prompts, max_new_tokens, raw))), options))
+        with self._lock:
+            return list(self._outputs(iter(list(self._requests(prompts, max_new_tokens, raw))), options))
 
     def stream(
         self,
@@ -123,7 +128,8 @@ class LLM:
         """End the ranks that this LLM started, and free its memory."""
         ranks, self.internals.ranks = self.internals.ranks, None
         if ranks is not None:
-            ranks.close()
+            with self._lock:  # another thread's call raises once one of its requests has finished
+                ranks.close()
 
     def __enter__(self) -> "LLM":
         return self
@@ -132,6 +138,10 @@ class LLM:
         self.close()
 
     def _requests(self, prompts: str | Iterable[Prompt], max_new_tokens: int, raw: bool) -> Iterator[Request]:
+        if isinstance(prompts, Mapping):
+            raise TypeError("prompts is a list of prompts, and a chat is a list of messages: pass [[message]]")
+        if isinstance(prompts, torch.Tensor):
+            check_memory("prompts", prompts)
         for index, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts):
             if isinstance(prompt, int | Mapping):
                 raise TypeError("prompts is a list of prompts, so put one list of ids or messages inside another list")
@@ -142,18 +152,19 @@ class LLM:
             yield Request(index, ids, min(max_new_tokens, self.internals.codec.context + 1 - len(ids)))
 
     def _outputs(self, requests: Iterator[Request], options: "_Options") -> Iterator[Output]:
-        run = self._current_run = object()
-        seed = self._ranks_for(run).agree_on(secrets.randbits(62)) if options.seed is None else options.seed
-        stop_ids = frozenset() if options.ignore_eos else self._eos_ids
-        self._ranks_for(run).call(calls.begin, Sampling(options.temperature, options.top_p, seed), sorted(stop_ids))
+        with self._lock:
+            if self._in_call:
+                raise ValueError("this thread is already in a call on the LLM, so a callback can't make another")
+            run = self._current_run = object()
+            seed = self._ranks_for(run).agree_on(secrets.randbits(62)) if options.seed is None else options.seed
+            stop_ids = frozenset() if options.ignore_eos else self._eos_ids
+            self._call(run, calls.begin, Sampling(options.temperature, options.top_p, seed), sorted(stop_ids))
         text = TextStreams(self.internals.codec, stop_ids, options.on_text) if options.on_text else None
         num_running, next_index, early = 0, 0, dict[int, Output]()
         refusals: list[Exception] = []
         requests = _until_refused(requests, refusals)
         while (new := list(itertools.islice(requests, 2 * self._max_running - num_running))) or num_running:
-            finished, self.internals.usage = self._ranks_for(run).call(
-                calls.advance, new, report=text.push if text else None
-            )
+            finished, self.internals.usage = self._call(run, calls.advance, new, report=text.push if text else None)
             num_running += len(new) - len(finished)
             for request in finished:
                 if text:
@@ -169,6 +180,14 @@ class LLM:
         assert request.finish_reason
         text = self.internals.codec.decode(request.tokens[:-1] if request.finish_reason == "stop" else request.tokens)
         return Output(text, request.tokens, request.finish_reason, len(request.prompt))
+
+    def _call(self, run: object, function: Callable[..., Any], *args: Any, report: calls.Report = None) -> Any:
+        with self._lock:
+            try:
+                self._in_call = True
+                return self._ranks_for(run).call(function, *args, report=report)
+            finally:
+                self._in_call = False
 
     def _ranks_for(self, run: object) -> OwnRanks | GroupRanks:
         if self.internals.ranks is None:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from crossrank.engine.exchange import gather
 from crossrank.engine.setup import Limits
 from crossrank.models.batch import Capacity
 from crossrank.models.layers.decoder import Decoder
@@ -31,7 +32,7 @@ def find_room(group: Group) -> Room:
     else:
         room = _host_room(group)
     addresses = Room(process_limits.free_addresses(), process_limits.address_note())  # a GPU's memory takes them too
-    return min(Room(*theirs) for theirs in group.internals.gather(min(room, addresses), _CALL))
+    return min(Room(*theirs) for theirs in gather(group, min(room, addresses), _CALL))
 
 
 def check_fits(what: str, num_bytes: int, free: Room) -> None:
@@ -64,7 +65,7 @@ def _host_room(group: Group) -> Room:
     """The host's ranks share its memory, and those in a cgroup share what is left of its limit."""
     host = next(host for host in group.internals.topology.hosts if group.rank in host)
     mine = process_limits.memory_limits(throttling=True)
-    cgroups = group.internals.gather(list(mine), _CALL)
+    cgroups = gather(group, list(mine), _CALL)
     rooms = [Room(process_limits.available_memory() // len(host))]
     for key, (file, limit, free) in mine.items():
         rooms.append(Room(free // sum(key in cgroups[rank] for rank in host), f"; {file} allows {limit / 1e9:.2f} GB"))

@@ -26,7 +26,7 @@ class Replayer:
         self._enabled = group.internals.capturable and not target.triton_on_cpu
         self._device, self._on_gpu = group.device, group.device.type == "cuda"
         self._pads = self._on_gpu and group.internals.capturable or target.triton_on_cpu
-        self._capacity = capacity
+        self._group, self._capacity = group, capacity
         self._pool = torch.cuda.graph_pool_handle() if self._on_gpu else None
         self._seen: set[Hashable] = set()
         self._recorded: dict[Hashable, tuple[torch.cuda.CUDAGraph | tape.Tape, Tensor]] = {}
@@ -59,7 +59,8 @@ class Replayer:
                 with torch.cuda.graph(graph, self._pool, _capture_stream(self._device), "thread_local"):
                     self._recorded[key] = graph, step()
         recorded, result = self._recorded[key]
-        recorded.replay()
+        self._group.check()
+        self._group.internals.turn.run(recorded.replay)
         self.num_replays += 1
         return result
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from crossrank.engine.exchange import gather
 from crossrank.engine.text import Codec
 from crossrank.models.families import build_model
 from crossrank.models.layers.decoder import Decoder
@@ -50,8 +51,13 @@ class Setup:
         self.dtype = DTYPES[dtype] if isinstance(dtype, str) else dtype or self.checkpoint.dtype
         model, self.weight_bytes = self._build(Shard(parallel, 0, num_ranks), _META, random_weights=True)
         self.context = self.checkpoint.config.count("max_position_embeddings")
-        self.eos_ids = self.checkpoint.eos_ids
         self.codec = Codec(self.checkpoint.folder, model.vocabulary.size, self.context)
+
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        """Those of generation_config.json. If it has none, the config and the tokenizer may each know only one."""
+        stated = self.checkpoint.generation_config.items("eos_token_id", int)
+        return frozenset(stated or [*self.checkpoint.config.items("eos_token_id", int), *self.codec.eos_ids])
 
     def __repr__(self) -> str:
         """Without the folder, which may differ between hosts."""
@@ -83,7 +89,7 @@ def open_checkpoint(name_or_folder: str | os.PathLike[str], revision: str | None
     checkpoint, call = Checkpoint.open(name_or_folder, revision), "choosing the model's snapshot"
     if group is None or group.size == 1:
         return checkpoint
-    choices = group.internals.gather([checkpoint.hub_name, revision or "main", checkpoint.commit], call)
+    choices = gather(group, [checkpoint.hub_name, revision or "main", checkpoint.commit], call)
     if not (from_hub := {rank: choice for rank, choice in enumerate(choices) if choice[0]}):
         return checkpoint
     name, asked, commit = from_hub[first := min(from_hub)]

@@ -1,12 +1,17 @@
 """Between prompts and token ids. Only the calling process does this, so ranks never import transformers."""
 
 import functools
+import itertools
 import operator
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import reprlib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set, Sized
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
+from crossrank.checks import check_memory
 from crossrank.errors import require_extra
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -30,15 +35,19 @@ class Codec:
         elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
             ids = self._encode_chat(prompt)
         else:
-            ids = _integers(prompt)
+            ids = _integers(prompt, self.context)
         if not ids:
             raise ValueError("the prompt is empty")
-        if len(ids) > self.context:
-            raise ValueError(f"the prompt has {len(ids):,} tokens, and the context holds {self.context:,}")
+        _check_fits(len(ids), self.context)
         for token in min(ids), max(ids):
             if not 0 <= token < self._vocab_size:
                 raise ValueError(f"token id {token} is outside the vocabulary of {self._vocab_size:,}")
         return ids
+
+    @property
+    def eos_ids(self) -> list[int]:
+        known = self.has_tokenizer and self._tokenizer.eos_token_id is not None
+        return [self._tokenizer.eos_token_id] if known else []
 
     def decode(self, ids: Sequence[int]) -> str:
         if not self.has_tokenizer:
@@ -56,7 +65,10 @@ class Codec:
             return []
         if self._tokenizer.chat_template and not raw:
             return self._encode_chat([{"role": "user", "content": text}])
-        return self._tokenize(text, add_special_tokens=True)
+        # A text that a chat template has rendered already begins with the token that the tokenizer adds.
+        ids, first = self._tokenize(text, add_special_tokens=True), self._tokenizer.bos_token_id
+        is_doubled = ids[:2] == [first, first] and self._tokenizer.encode("")[:1] == [first]
+        return ids[1:] if is_doubled else ids
 
     def _encode_chat(self, messages: Sequence[Any]) -> list[int]:
         check_messages(messages)
@@ -111,21 +123,40 @@ def check_length(text: str) -> str:
 
 
 def check_messages(messages: Sequence[Any]) -> None:
+    length = 0
     for number, message in enumerate(messages, 1):
         if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
             raise ValueError(f'message {number} needs a "role" and a "content", both strings')
         # Templates write a role they don't know into the prompt as it is, and the model then answers badly.
         if not re.fullmatch(r"[a-z_]+", message["role"]):
             raise ValueError(f'message {number} has the role {message["role"]!r}; write it in lower case, like "user"')
+        if (length := length + len(message["role"]) + len(message["content"])) > MAX_PROMPT_CHARACTERS:
+            raise ValueError(f"{number:,} of the messages pass the limit of {MAX_PROMPT_CHARACTERS:,} characters")
 
 
-def _integers(prompt: Any) -> list[int]:
+def _check_fits(num_tokens: int, context: int) -> None:
+    if num_tokens > context:
+        raise ValueError(f"the prompt has {num_tokens:,} tokens, and the context holds {context:,}")
+
+
+def _integers(prompt: Any, context: int) -> list[int]:
+    """No more of them are read than could fit."""
+    if isinstance(prompt, Tensor):
+        check_memory("the prompt", prompt)
     try:
-        if isinstance(prompt, bytes | Mapping):
+        if isinstance(prompt, bytes | bytearray | Mapping | Set):
             raise TypeError
-        return [operator.index(token) for token in prompt]
+        if isinstance(prompt, Sized):
+            _check_fits(len(prompt), context)
+        ids = [operator.index(token) for token in itertools.islice(prompt, context + 1)]
     except TypeError:
-        raise TypeError(f"a prompt is a text, a list of token ids or a list of messages, not {prompt!r:.60}") from None
+        shown = reprlib.repr(prompt)
+        raise TypeError(f"a prompt is a text, a list of token ids or a list of messages, not {shown}") from None
+    except OverflowError:
+        ids = [0] * (context + 1)
+    if len(ids) > context:
+        raise ValueError(f"the prompt has more tokens than the context's {context:,}")
+    return ids
 
 
 @functools.lru_cache(maxsize=1)

@@ -63,13 +63,12 @@ class OfCombine(torch.autograd.Function):
 def _plain_combine(
     traffic: Traffic, routing: Routing, limit: int, rows: Tensor | None, values: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None]:
-    job = Combine(routing, None, None, None, None, None, None, limit, lane=traffic.free_lane())
+    job = Combine(routing, None, None, None, None, None, None, limit)
     if rows is not None:
         job.y, job.out = rows.contiguous(), rows.new_empty(routing.num_sent, traffic.settings.hidden)
     if values is not None:
         job.values, job.out_values = values.contiguous(), values.new_empty(routing.num_sent, routing.num_slots)
-    traffic.send_combine(traffic.exchange, job)
-    traffic.receive_combine(traffic.exchange, job)
+    traffic.combine_whole(job)
     return job.out, job.out_values
 
 
@@ -77,10 +76,8 @@ def _cached_dispatch(
     traffic: Traffic, routing: Routing, limit: int, shape: torch.Size, x: Tensor, values: Tensor | None
 ) -> tuple[Any, Any]:
     job = Dispatch(routing, x.contiguous(), None, None, None, False, False, limit, x.new_zeros(shape))
-    job.lane = traffic.free_lane()
     if values is not None:
         slots = () if traffic.settings.by_expert else (routing.num_slots,)
         job.weights, job.token_weights = values.contiguous(), values.new_zeros(*shape[:-1], *slots)
-    traffic.send_dispatch(traffic.exchange, job)
-    traffic.receive_dispatch(traffic.exchange, job)
+    traffic.dispatch_whole(job)
     return job.tokens, job.token_weights

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from crossrank import kernels
-from crossrank.checks import check, check_choice
+from crossrank.checks import check, check_choice, check_memory
 from crossrank.ep import gradients, training
 from crossrank.ep.batch import Batch
 from crossrank.ep.parallel import ExpertParallel
@@ -50,6 +50,8 @@ class ExpertParallelMoE(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Collective. x is [..., H]; ranks may have different numbers of tokens, or none."""
         check("x", x, (*[None] * (len(check("x", x, None)) - 1), self.ep.hidden), (self.ep.dtype,))
+        for name, parameter in self.named_parameters() if torch.is_grad_enabled() else ():
+            check_memory(name, parameter)
         tokens = x if x.ndim == 2 else x.reshape(-1, self.ep.hidden)
         differentiable = torch.is_grad_enabled() and gradients.wanted(x, *self.parameters())
         y = self._train(tokens) if differentiable else self._infer(tokens)

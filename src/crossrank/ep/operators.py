@@ -44,9 +44,8 @@ def _ep_dispatch(
     traffic = by_handle[handle]
     routing = Routing(traffic.settings, num_sent, num_slots, max_entries, table.device, table)
     outputs = tokens, token_scales, token_weights, kept_weights
-    job = Dispatch(routing, x, scales, ids, weights, quantize, round_scales, limit, *outputs, lane=traffic.free_lane())
-    traffic.send_dispatch(traffic.exchange, job)
-    traffic.receive_dispatch(traffic.exchange, job)
+    job = Dispatch(routing, x, scales, ids, weights, quantize, round_scales, limit, *outputs)
+    traffic.dispatch_whole(job)
 
 
 def _ep_combine(
@@ -56,9 +55,8 @@ def _ep_combine(
 ) -> None:  # fmt: skip
     traffic = by_handle[handle]
     routing = Routing(traffic.settings, num_sent, num_slots, max_entries, table.device, table)
-    job = Combine(routing, y, out, weights, row_weights, values, out_values, limit, lane=traffic.free_lane())
-    traffic.send_combine(traffic.exchange, job)
-    traffic.receive_combine(traffic.exchange, job)
+    job = Combine(routing, y, out, weights, row_weights, values, out_values, limit)
+    traffic.combine_whole(job)
 
 
 _dispatch = operator(_ep_dispatch, ("order", "table", "tokens", "token_scales", "token_weights", "kept_weights"))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ class ExpertParallel:
         )  # fmt: skip
         self.local_experts = self._settings.placement.experts_of(group.rank)
         self._traffic = Traffic(group, self._settings)
-        self._arguments = Arguments(self._traffic)
+        self._arguments, self._in_turn = Arguments(self._traffic), group.internals.turn.run
 
     @property
     def expert_load(self) -> Tensor:
@@ -82,7 +82,7 @@ class ExpertParallel:
         until the batch is combined or released. `fp8` quantises while sending; x that is float8_e4m3fn already comes
         with its `scales`. With `wait=False` this only sends, and `batch.wait()` receives.
         """
-        settings, traffic, compiling = self._settings, self._traffic, is_compiling()
+        settings, compiling = self._settings, is_compiling()
         tracked = gradients.wanted(x, None if settings.low_latency else topk_weights)
         if compiling and (zero_copy or tracked or not wait or settings.max_tokens is None):
             return operators.outside_graph(
@@ -94,7 +94,50 @@ class ExpertParallel:
         if round_scales and not quantize:
             raise ValueError("round_scales goes with fp8=True, for tokens that aren't quantised yet")
         rows = self._arguments.destination(out, like, zero_copy, fp8 or scales is not None, tracked, topk_weights)
+        options = _Dispatching(num_slots, rows, quantize, bool(round_scales), tracked, bool(zero_copy), bool(wait))
+        arguments = x, scales, topk_ids, topk_weights, out, like, options
+        return self._dispatch(*arguments) if compiling else self._in_turn(self._dispatch, *arguments)
 
+    def combine(
+        self,
+        expert_out: Tensor,
+        batch: Batch,
+        *,
+        topk_weights: Tensor | None = None,
+        out: Tensor | None = None,
+        wait: bool = True,
+        slot_values: Tensor | None = None,
+    ) -> Any:
+        """Return each of this rank's tokens the sum of its rows in `expert_out`, which is laid out like the batch.
+
+        Low-latency mode and the packed layout apply the weights; the default high-throughput layout only adds. There
+        `slot_values`, float32 and laid out like `batch.topk_weights`, also come back as [B, K] in the caller's slot
+        order, and the result is a pair. With `wait=False` this only sends, and the result's `wait()` receives.
+        """
+        weights = self._arguments.weights_to_apply(self._arguments.batch("batch", batch), topk_weights)
+        tracked, compiling = gradients.wanted(expert_out, weights, slot_values), is_compiling()
+        if compiling and (batch._exchange is not None or tracked or not wait):
+            return operators.outside_graph(
+                self.combine, expert_out, batch, topk_weights=topk_weights, out=out, wait=wait, slot_values=slot_values
+            )
+        rows = self._arguments.results(expert_out, slot_values, out, batch, tracked)
+        arguments = expert_out, batch, weights, out, slot_values, rows, tracked, bool(wait)
+        return self._combine(*arguments) if compiling else self._in_turn(self._combine, *arguments)
+
+    def release_lanes(self) -> None:
+        """Finish every pending call and give up every zero-copy view, also those of batches that were dropped."""
+        for release in filter(None, tuple(self._traffic.releases)):
+            release()
+
+    def __repr__(self) -> str:
+        return self._settings.description
+
+    def _dispatch(
+        self, x: Tensor, scales: Tensor | None, topk_ids: Tensor | None, topk_weights: Tensor | None,
+        out: Tensor | None, like: Batch | None, options: "_Dispatching",
+    ) -> Batch:  # fmt: skip
+        settings, traffic, compiling = self._settings, self._traffic, is_compiling()
+        num_slots, rows, quantize, round_scales, tracked, zero_copy, wait = options
         lane = 0 if compiling else traffic.free_lane()
         if like is None and settings.max_tokens is None:
             traffic.make_room(x.shape[0])
@@ -107,8 +150,8 @@ class ExpertParallel:
             routing = like._routing
         job = Dispatch(
             routing, x.contiguous(), _dense(scales), _dense(topk_ids), _dense(topk_weights), quantize,
-            bool(round_scales), room[-1], out if out is not None and out.is_contiguous() else None,
-            zeroed=tracked, zero_copy=bool(zero_copy), wait=bool(wait), lane=lane,
+            round_scales, room[-1], out if out is not None and out.is_contiguous() else None,
+            zeroed=tracked, zero_copy=zero_copy, wait=wait, lane=lane,
         )  # fmt: skip
         if rows or settings.max_tokens is not None:
             traffic.make_outputs(exchange, job, room)
@@ -129,38 +172,19 @@ class ExpertParallel:
 
         if not compiling:
             traffic.send_dispatch(exchange, job)
+            traffic.releases[lane] = batch.release
         if wait:
             finish()
         else:
-            batch._finish = functools.partial(_eagerly, finish)
+            batch._finish = functools.partial(_eagerly, self._in_turn, finish)
         return batch
 
-    def combine(
-        self,
-        expert_out: Tensor,
-        batch: Batch,
-        *,
-        topk_weights: Tensor | None = None,
-        out: Tensor | None = None,
-        wait: bool = True,
-        slot_values: Tensor | None = None,
-    ) -> Any:
-        """Return each of this rank's tokens the sum of its rows in `expert_out`, which is laid out like the batch.
-
-        Low-latency mode and the packed layout apply the weights; the default high-throughput layout only adds. There
-        `slot_values`, float32 and laid out like `batch.topk_weights`, also come back as [B, K] in the caller's slot
-        order, and the result is a pair. With `wait=False` this only sends, and the result's `wait()` receives.
-        """
+    def _combine(
+        self, expert_out: Tensor, batch: Batch, weights: Tensor | None, out: Tensor | None, slot_values: Tensor | None,
+        rows: tuple[int, ...], tracked: bool, wait: bool,
+    ) -> Any:  # fmt: skip
         settings, traffic, compiling = self._settings, self._traffic, is_compiling()
-        routing = self._arguments.batch("batch", batch)._routing
-        weights = self._arguments.weights_to_apply(batch, topk_weights)
-        tracked, held = gradients.wanted(expert_out, weights, slot_values), batch._exchange
-        if compiling and (held is not None or tracked or not wait):
-            return operators.outside_graph(
-                self.combine, expert_out, batch, topk_weights=topk_weights, out=out, wait=wait, slot_values=slot_values
-            )
-        rows = self._arguments.results(expert_out, slot_values, out, batch, tracked)
-
+        routing, held = batch._routing, batch._exchange
         job = Combine(routing, expert_out.contiguous(), out, None, None, _dense(slot_values), None, rows[-1])
         if out is None or not out.is_contiguous():
             job.out = torch.empty(routing.num_sent, settings.hidden, dtype=settings.dtype, device=self.group.device)
@@ -186,14 +210,15 @@ class ExpertParallel:
 
         if not compiling:
             self.group.check()
-            job.wait, job.holds_view = bool(wait), held is not None
+            job.wait, job.holds_view = wait, held is not None
             job.lane = batch._lane if job.holds_view else traffic.free_lane()
             traffic.send_combine(exchange, job)
             batch._exchange = None
-        return finish() if wait else PendingCombine(functools.partial(_eagerly, finish))
-
-    def __repr__(self) -> str:
-        return self._settings.description
+        if wait:
+            return finish()
+        pending = PendingCombine(functools.partial(_eagerly, self._in_turn, finish))
+        traffic.releases[job.lane] = pending.wait
+        return pending
 
     def _make_weights(self, job: Dispatch, weights: Tensor, rows: tuple[int, ...]) -> None:
         """Low-latency weights stay with their source. The others travel."""
@@ -209,8 +234,20 @@ class ExpertParallel:
             job.kept_weights = weights.new_empty(weights.shape)
 
 
-def _eagerly(finish: Callable[[], Any]) -> Any:
-    return operators.outside_graph(finish) if is_compiling() else finish()
+class _Dispatching(NamedTuple):
+    """What the checks have made of a dispatch's options."""
+
+    num_slots: int
+    rows: tuple[int, ...] | None
+    quantize: bool
+    round_scales: bool
+    tracked: bool
+    zero_copy: bool
+    wait: bool
+
+
+def _eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
+    return operators.outside_graph(function, *arguments) if is_compiling() else function(*arguments)
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:

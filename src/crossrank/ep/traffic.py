@@ -27,8 +27,10 @@ class Traffic:
         with torch.inference_mode(False):
             load = torch.zeros(settings.num_local, dtype=torch.int64, device=group.device)
             self.totals = Totals(load, load.new_zeros(1, dtype=torch.int32))
-            self.exchange = open_exchange(group, settings, settings.max_tokens or _FEWEST_TOKENS, self.totals)
+            max_tokens = settings.max_tokens or _FEWEST_TOKENS
+            self.exchange = group.internals.turn.run(open_exchange, group, settings, max_tokens, self.totals)
         self._holders: list[str | None] = [None] * NUM_LANES
+        self.releases: list[Callable[[], object] | None] = [None] * NUM_LANES  # what makes each holder let go
         self._signatures: dict[tuple[Any, ...], int] = {}
         self.handle = next(_handles)
         by_handle[self.handle] = self
@@ -39,12 +41,20 @@ class Traffic:
         if None not in self._holders:
             raise ValueError(
                 f"both lanes are in use, by {' and '.join(map(str, self._holders))}; "
-                "wait for, combine or release one of them before starting a third"
+                "wait for, combine or release one of them before starting a third. If you no longer have it, "
+                "call the ExpertParallel's release_lanes() on every rank"
             )
         return self._holders.index(None)
 
     def release(self, lane: int) -> None:
-        self._holders[lane] = None
+        self._holders[lane] = self.releases[lane] = None
+
+    def dispatch_whole(self, job: Dispatch) -> None:
+        """For a compiled graph or a backward pass, which hold no lane afterwards and don't have the turn yet."""
+        self.group.internals.turn.run(self._whole, self.send_dispatch, self.receive_dispatch, job)
+
+    def combine_whole(self, job: Combine) -> None:
+        self.group.internals.turn.run(self._whole, self.send_combine, self.receive_combine, job)
 
     def make_room(self, num_tokens: int) -> None:
         """For max_tokens=None: grow the buffers if any rank's batch needs it. Pending work keeps the old ones."""
@@ -80,7 +90,10 @@ class Traffic:
                 self.group.synchronize()
                 self.make_outputs(exchange, job, (int(job.routing.word(EXTENT)),))
         self._step(exchange.receive_tokens, job)
-        self._holders[job.lane] = "a zero-copy batch" if job.zero_copy else None
+        if job.zero_copy:
+            self._holders[job.lane] = "a zero-copy batch"
+        else:
+            self.release(job.lane)
 
     def make_outputs(self, exchange: Exchange, job: Dispatch, rows: tuple[int, ...]) -> None:
         """Give a job the tokens and scales that it lacks."""
@@ -115,7 +128,12 @@ class Traffic:
     def receive_combine(self, exchange: Exchange, job: Combine) -> None:
         self.group.check()
         self._step(exchange.receive_combine, job)
-        self._holders[job.lane] = None
+        self.release(job.lane)
+
+    def _whole(self, send: Callable[..., None], receive: Callable[..., None], job: Dispatch | Combine) -> None:
+        job.lane = self.free_lane()
+        send(self.exchange, job)
+        receive(self.exchange, job)
 
     def _step(self, step: Callable[[Any], None], job: Dispatch | Combine) -> None:
         """Leaving a step midway would put this rank's halves out of turn, so it closes the group."""

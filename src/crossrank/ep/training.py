@@ -5,13 +5,14 @@ from torch import Tensor
 
 from crossrank import kernels
 from crossrank.ep.batch import Batch
+from crossrank.kernels.router.reference import renormalized
 
 
 def route(logits: Tensor, top_k: int, scoring: str, renormalize: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """The kernel chooses, so that training and inference break ties alike."""
     ids = kernels.router_topk(logits.detach(), top_k, scoring=scoring, bias=bias)[1].long()
     weights = (logits.softmax(-1) if scoring == "softmax" else logits.sigmoid()).gather(1, ids)
-    return weights / weights.sum(-1, keepdim=True) if renormalize else weights, ids
+    return renormalized(weights, logits.gather(1, ids)) if renormalize else weights, ids
 
 
 def swiglu(x: Tensor, w13: Tensor, w2: Tensor) -> Tensor:

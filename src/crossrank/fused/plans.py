@@ -1,5 +1,6 @@
 """Prepares a call: as one of the device's fused kernels, or else as a product or a norm beside a collective."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -35,14 +36,20 @@ def find(group: Group, *key: Any) -> Callable[..., None]:
     """The plan for a call, given as its class and its fields."""
     plan: Callable[..., None] | None = group.internals.plans.get(key)
     if plan is None:
-        group.check()
-        call, name, island = key[0](*key[1:]), _PREPARERS[key[0]], group.internals.island
-        if group.size == 1 and call.algorithm is None and not isinstance(call, Norm):
-            plan = local.multiply
-        elif call.algorithm != "separate" and group.internals.network is None and not call.is_empty:
-            device = target.implementation(__package__, group.device)
-            plan = getattr(device, name)(island.link, island.sign(call.text), call)
-        plan = plan or getattr(separate, name)(group, call)
-        group.internals.log_use(range(group.size), 0)
+        in_turn = group.internals.turn.run
+        plan = functools.partial(in_turn, in_turn(_prepare, group, key[0](*key[1:])))
         group.internals.keep_plan(key, plan)
     return plan
+
+
+def _prepare(group: Group, call: Reduction | Gathering | Norm) -> Any:
+    group.check()
+    plan, name, island = None, _PREPARERS[type(call)], group.internals.island
+    if group.size == 1 and call.algorithm is None and not isinstance(call, Norm):
+        plan = local.multiply
+    elif call.algorithm != "separate" and group.internals.network is None and not call.is_empty:
+        plan = getattr(target.implementation(__package__, group.device), name)(
+            island.link, island.sign(call.text), call
+        )
+    group.internals.log_use(range(group.size), 0)
+    return plan or getattr(separate, name)(group, call)

@@ -136,17 +136,17 @@ def _product_barrier(group: Group, text: str) -> Callable[[], None]:
 
 
 def _all_reduce(group: Group, text: str, dtype: torch.dtype, num_bytes: int) -> Plan:
-    return plans.prepare(group, (text, num_bytes), AllReduce(text, dtype, rule_for(dtype, "sum"), num_bytes, None))
+    return plans.build(group, AllReduce(text, dtype, rule_for(dtype, "sum"), num_bytes, None))
 
 
 def _reduce_scatter(group: Group, text: str, dtype: torch.dtype, num_bytes: int) -> Plan:
     call = Exchange("reduce_scatter", text, dtype, *_pieces(group, num_bytes), num_bytes, rule_for(dtype, "sum"))
-    return plans.prepare(group, (text, num_bytes), call)
+    return plans.build(group, call)
 
 
 def _all_gather(group: Group, text: str, dtype: torch.dtype, num_bytes: int) -> Plan:
     shares, wholes = _pieces(group, num_bytes)
-    return plans.prepare(group, (text, num_bytes), Exchange("all_gather", text, dtype, wholes, shares, num_bytes))
+    return plans.build(group, Exchange("all_gather", text, dtype, wholes, shares, num_bytes))
 
 
 def _pieces(group: Group, num_bytes: int) -> tuple[tuple[Piece, ...], tuple[Piece, ...]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import crossrank.toolchain.cpu.threads  # noqa: F401  (its fork hook must be set before any fork)
 from crossrank.toolchain import target
-from crossrank.toolchain.operators import operator
+from crossrank.toolchain.operators import operator, warn_of_gradient
 
 
 def kernel(reference: Callable[..., None], *writes: str, any_strides: tuple[str, ...] = ()) -> Callable[..., None]:
@@ -29,7 +29,11 @@ def kernel(reference: Callable[..., None], *writes: str, any_strides: tuple[str,
                 continue
             if tensor.device != device:
                 raise ValueError(f"{names[i]} is on {tensor.device}, but {names[tensors[0]]} is on {device}")
-            if not tensor.is_contiguous() and tensor.stride(-1) != 1 and names[i] not in any_strides:
+            if (
+                not tensor.is_contiguous()
+                and tensor.stride(-1) != 1
+                and (names[i] not in any_strides or tensor.is_neg())
+            ):
                 dense = tensor.detach().clone(memory_format=torch.contiguous_format)
                 run(*args[:i], dense, *args[i + 1 :])
                 if names[i] in writes:
@@ -42,4 +46,14 @@ def kernel(reference: Callable[..., None], *writes: str, any_strides: tuple[str,
         else:
             launch(*args)
 
-    return operator(reference, writes, run)
+    opaque, is_compiling = operator(reference, writes, run), torch.compiler.is_compiling
+
+    def call(*args: Any) -> None:
+        if torch.is_grad_enabled():
+            for i in tensors:
+                if args[i] is not None and args[i].requires_grad:
+                    warn_of_gradient(names[i])
+                    break
+        opaque(*args) if is_compiling() else run(*args)
+
+    return call

@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import json
+import math
 import os
 import socket
+import struct
 import subprocess
 import sys
 import time
@@ -16,7 +18,7 @@ from typing import Any, TypeVar
 import cloudpickle
 import torch
 
-from crossrank.errors import Error, PeerLostError
+from crossrank.errors import Error, PeerLostError, StallError
 from crossrank.launch import mps as mps_service
 from crossrank.launch import pool_rank, supervisor
 from crossrank.launch.supervisor import GRACE_SECONDS
@@ -78,6 +80,8 @@ class RankPool:
             mps_service.check_available()
         pipes = [Pipe() for _ in range(world_size)]
         self._channels = [ours for ours, _ in pipes]
+        for channel in self._channels:
+            _limit_transfers(channel, timeout)
         self._lifeline, line = socket.socketpair()
         self._exits = supervisor.ExitCodes(self._lifeline)
         job = {"path": [os.fspath(entry) for entry in sys.path], "device": str(self.device), "timeout": timeout}
@@ -132,9 +136,28 @@ class RankPool:
         self.close()
 
     def _send_to_all(self, message: bytes) -> None:
-        for channel in self._channels:
-            with contextlib.suppress(OSError):  # `_collect` names a rank that has died
+        for rank, channel in enumerate(self._channels):
+            try:
                 channel.send_bytes(message)
+            except BlockingIOError:
+                self._end()
+                raise self._stalled([rank]) from None
+            except OSError:
+                pass  # `_collect` names a rank that has died
+
+    def _stalled(self, ranks: list[int]) -> StallError:
+        waited = f"{self._timeout:g} s of waiting for {failures.name_ranks(ranks)}"
+        return StallError(ranks, f"the launcher gave up after {waited}, whose process is stopped")
+
+    def _wait(self, busy: dict[Connection, int], deadline: float | None) -> list[Any]:
+        """What can be read, or nothing after the deadline. A rank may be busy for any time, but not stopped."""
+        stopped = {rank: since for rank, since in self._exits.stopped.items() if rank in busy.values()}
+        patience = min(stopped.values(), default=math.inf) + self._timeout
+        end = min(patience, deadline or math.inf)
+        ready = wait([*busy, self._lifeline], None if end == math.inf else end - time.monotonic())
+        if not ready and end == patience:
+            raise self._stalled(list(stopped))
+        return ready
 
     def _collect(self, on_event: EventHandler | None, grace: float) -> tuple[dict[int, Any], dict[int, BaseException]]:
         results: dict[int, Any] = {}
@@ -143,7 +166,7 @@ class RankPool:
         deadline = None
         try:
             while busy := {c: r for r, c in enumerate(self._channels) if r not in results and r not in errors}:
-                ready = wait([*busy, self._lifeline], None if deadline is None else deadline - time.monotonic())
+                ready = self._wait(busy, deadline)
                 if not ready or (deadline and time.monotonic() > deadline):
                     if cards and not errors:
                         raise failures.stalled(list(set(busy.values()) - set(cards)), min(cards), SET_UP, self._timeout)
@@ -175,10 +198,14 @@ class RankPool:
         return results, errors
 
     def _receive(self, rank: int) -> tuple[str, Any]:
-        with contextlib.suppress(EOFError, OSError):
+        try:
             if self._channels[rank].poll():
                 message: tuple[str, Any] = cloudpickle.loads(self._channels[rank].recv_bytes())
                 return message
+        except BlockingIOError:
+            raise self._stalled([rank]) from None
+        except (EOFError, OSError):
+            pass
         while rank not in self._exits.codes and self._exits.read(1):
             pass
         return "error", _Died(rank, supervisor.describe_end(rank, self._exits.codes.get(rank)))
@@ -193,6 +220,15 @@ class RankPool:
 
 class _Died(PeerLostError):
     pass
+
+
+def _limit_transfers(channel: Connection, seconds: float) -> None:
+    """A rank that is stopped in the middle of a long message would otherwise hold the launcher for ever."""
+    limit = struct.pack("ll", *divmod(math.ceil(max(seconds, GRACE_SECONDS) * 1e6), 10**6))
+    with socket.socket(fileno=os.dup(channel.fileno())) as same:
+        same.setblocking(True)
+        for option in socket.SO_SNDTIMEO, socket.SO_RCVTIMEO:
+            same.setsockopt(socket.SOL_SOCKET, option, limit)
 
 
 def _fork(job: dict[str, Any], ours: list[Any]) -> Callable[[], object]:

@@ -30,11 +30,17 @@ class ExitCodes:
     def __init__(self, line: socket.socket) -> None:
         self._line = line
         self.codes: dict[int, int] = {}  # by rank, in the order of their ends; negative for a signal
+        self.stopped: dict[int, float] = {}  # the ranks that a signal has stopped, and since when
 
     def read(self, seconds: float | None) -> bool:
         """False if nothing came in time, or the supervisor has ended."""
         text = self._line.recv(1 << 16) if wait([self._line], seconds) else b""
-        self.codes.update((int(rank), int(code)) for rank, code in map(bytes.split, text.splitlines()))
+        for rank, news in map(str.split, text.decode().splitlines()):
+            self.stopped.pop(int(rank), None)
+            if news == "stopped":
+                self.stopped[int(rank)] = time.monotonic()
+            elif news != "continued":
+                self.codes[int(rank)] = int(news)
         return bool(text)
 
     def await_all(self, size: int, seconds: float) -> None:
@@ -104,13 +110,18 @@ def _watch(ranks: dict[int, int], line: int, grace: float) -> None:
     deadline, poll = None, select.poll()
     poll.register(line, select.POLLRDHUP)
     while ranks:
-        pid, code = os.waitpid(-1, os.WNOHANG)
+        pid, code = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
         if pid in ranks:
-            report = f"{ranks.pop(pid)} {os.waitstatus_to_exitcode(code)}\n"
+            if os.WIFSTOPPED(code) or os.WIFCONTINUED(code):
+                report = f"{ranks[pid]} {'stopped' if os.WIFSTOPPED(code) else 'continued'}\n"
+            else:
+                report = f"{ranks.pop(pid)} {os.waitstatus_to_exitcode(code)}\n"
             with contextlib.suppress(OSError):
                 os.write(line, report.encode())
         elif deadline is None:
             deadline = time.monotonic() + grace if poll.poll(20) else None
+            for pid in ranks if deadline else ():
+                os.kill(pid, signal.SIGCONT)  # so that a stopped one can let its kernels end
         else:
             time.sleep(0.005)
             for pid in ranks if time.monotonic() > deadline else ():

@@ -99,6 +99,8 @@ def _combine(acc: Vector, values: Vector, rule: Rule) -> Vector:
         return acc + values
     if rule.step == "prod":
         return acc * values
+    if bitwise := {"band": "and_", "bor": "or_", "bxor": "xor"}.get(rule.step):
+        return acc.binary(bitwise, values)
     if acc.is_float:
         # These propagate NaN, and order -0 before +0.
         return acc.call("minimum" if rule.step == "min" else "maximum", values)

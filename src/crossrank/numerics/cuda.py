@@ -228,6 +228,12 @@ def combine(acc, value, RULE: tl.constexpr):
         result = acc * value
     elif OP == "min":
         result = _smaller(acc, value)
+    elif OP == "band":
+        result = acc & value
+    elif OP == "bor":
+        result = acc | value
+    elif OP == "bxor":
+        result = acc ^ value
     else:
         result = _larger(acc, value)
     return _round_to(result, _accum_format(RULE))
@@ -323,7 +329,7 @@ def _field(rule, index):
 
 @triton.constexpr_function
 def _step(rule):
-    if src_format(rule) == "bool":
+    if src_format(rule) == "bool" and _field(rule, 0) not in ("band", "bor", "bxor"):
         return "max" if _field(rule, 0) in ("sum", "max") else "min"
     return "sum" if _field(rule, 0) == "avg" else _field(rule, 0)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 OPS = ("sum", "prod", "min", "max", "avg")
+BITWISE_OPS = ("band", "bor", "bxor")
 MAX_SOURCES = 64
 
 
@@ -78,8 +79,8 @@ class Rule:
 
     @property
     def step(self) -> str:
-        """What joins two values: sum, prod, min or max."""
-        if self.src is BOOL:
+        """What joins two values: sum, prod, min, max or a bitwise operation."""
+        if self.src is BOOL and self.op in OPS:
             return "max" if self.op in ("sum", "max") else "min"
         return "sum" if self.op == "avg" else self.op
 
@@ -95,12 +96,14 @@ class Rule:
 def rule_for(dtype: torch.dtype, op: str, accum: torch.dtype | None = None, format: str | None = None) -> Rule:
     """The rule for a reduction's arguments, or the reason why they are refused."""
     if not isinstance(op, str):
-        raise TypeError(f"op must be one of the strings {', '.join(OPS)}, not {op!r}")
-    if op not in OPS:
-        raise ValueError(f"op must be one of {', '.join(OPS)}, not {op!r}")
+        raise TypeError(f"op must be one of the strings {', '.join(OPS + BITWISE_OPS)}, not {op!r}")
+    if op not in OPS + BITWISE_OPS:
+        raise ValueError(f"op must be one of {', '.join(OPS + BITWISE_OPS)}, not {op!r}")
     src = format_of(dtype, format)
     if src is BOOL and op == "avg":
         raise TypeError("bool tensors have no average; use sum or max for 'any', and prod or min for 'all'")
+    if src.is_float and op in BITWISE_OPS:
+        raise TypeError(f"{op} is for integers and bool, not for {src}")
     choices = accumulators(src)
     if accum is None:
         return Rule(op, src, choices[0], src)

@@ -2,6 +2,7 @@
 
 import torch
 
+from crossrank.checks import check_memory
 from crossrank.numerics.fold import fold
 from crossrank.numerics.formats import FLOAT32, FORMATS, FP8_FORMATS, Format, Rule, format_of, fp8_format
 from crossrank.toolchain.operators import operator
@@ -35,8 +36,7 @@ def decode_fp8(x: torch.Tensor, format: str | None = None, *, dtype: torch.dtype
 def _check_tensor(x: object) -> None:
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"x must be a tensor, not {type(x).__name__}")
-    if x.layout != torch.strided:
-        raise TypeError(f"x must be a dense tensor, not {x.layout}")
+    check_memory("x", x)
 
 
 def _converted(x: torch.Tensor, src: Format, dst: Format) -> torch.Tensor:

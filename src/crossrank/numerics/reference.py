@@ -54,3 +54,4 @@ def _larger(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 _STEPS: dict[str, Callable[..., torch.Tensor]] = {"sum": torch.add, "prod": torch.mul, "min": _smaller, "max": _larger}
+_STEPS |= {"band": torch.bitwise_and, "bor": torch.bitwise_or, "bxor": torch.bitwise_xor}

@@ -16,19 +16,21 @@ import torch.distributed as dist
 from crossrank.errors import Error
 from crossrank.runtime import devices
 from crossrank.runtime.connect import places
+from crossrank.runtime.connect.control import Control
 from crossrank.runtime.connect.mesh import Rendezvous
 from crossrank.runtime.health.status import MAX_RANKS
-from crossrank.runtime.internals import Internals
+from crossrank.runtime.internals import CLOSED_MEANWHILE, Internals
 
 LONGEST_TIMEOUT = 1e6
 
 open_groups: dict[int, "Group"] = {}  # by handle
+_inherited: list["Group"] = []  # kept, so that a forked child frees nothing of its parent's
 
 
 class Group:
     """Made by `launch`, `init`, `Group.from_process_group` or `Group.split`.
 
-    Make a group's calls from one thread at a time.
+    Calls from several threads are made one at a time, in the order of their arrival.
     """
 
     rank: int
@@ -52,7 +54,7 @@ class Group:
         check_settings(place.size, timeout)
         with places.meet_process_group(pg, place, timeout) as meet:
             chosen = places.claim_device(devices.keep_current(chosen), place, meet)
-            return form(place.rank, place.size, chosen, timeout, meet)
+            return form(place.rank, place.size, chosen, timeout, meet, dist.get_process_group_ranks(pg))
 
     def transport(self, peer: int) -> str:
         """How this rank reaches `peer`: "P2P", "SHM" or "NET"."""
@@ -65,10 +67,11 @@ class Group:
         if min(sizes, default=0) < 0:
             raise ValueError(f"a shape can't be negative: {sizes}")
         call, nbytes = f"empty({str(dtype).removeprefix('torch.')}{sizes})", math.prod(sizes) * dtype.itemsize
-        if self.device.type == "cuda" and not self.internals.island.all_direct:
-            self.internals.agree(call)
+        internals = self.internals
+        if self.device.type == "cuda" and not internals.island.all_direct:
+            internals.turn.run(internals.agree, call)
             return torch.empty(sizes, dtype=dtype, device=self.device)
-        return self.internals.allocate(nbytes, call).tensor()[:nbytes].view(dtype).view(sizes).detach()
+        return internals.turn.run(internals.allocate, nbytes, call).tensor()[:nbytes].view(dtype).view(sizes).detach()
 
     def split(self, color: int | None, *, key: int | None = None) -> "Group | None":
         """Collective: a new group of the ranks that gave the same color, ordered by key and then rank.
@@ -76,17 +79,7 @@ class Group:
         A rank that gives None joins no group. The new group outlives this one.
         """
         mine = [None if color is None else operator.index(color), 0 if key is None else operator.index(key)]
-        choices, control = self.internals.gather(mine, "split()"), self.internals.control
-        if color is None:
-            return None
-        ranks = sorted((r for r in range(self.size) if choices[r][0] == mine[0]), key=lambda r: choices[r][1])
-
-        def rendezvous(value: Any) -> list[Any]:
-            values = dict(zip(sorted(ranks), control.gather(value, "split()", ranks), strict=True))
-            return [values[rank] for rank in ranks]
-
-        with self.internals.health.guard("split()"):
-            return form(ranks.index(self.rank), len(ranks), self.device, control.timeout, rendezvous)
+        return self.internals.turn.run(_split, self, mine)
 
     def check(self) -> None:
         """Raise the group's error, if it has one, without waiting for queued work."""
@@ -98,7 +91,9 @@ class Group:
 
     def close(self) -> None:
         """Finish queued calls and leave the group, without waiting for peers. Raises an error not yet raised."""
-        if open_groups.pop(self.internals.handle, None) is not None:
+        if self.internals.is_in_call:  # that call still uses the memory, which a later close or the exit frees
+            self.internals.health.interrupt(CLOSED_MEANWHILE)
+        elif open_groups.pop(self.internals.handle, None) is not None:
             self.internals.close()
 
     def __enter__(self) -> "Group":
@@ -117,14 +112,36 @@ class Group:
         raise TypeError("a Group belongs to its process, and can't be pickled or copied")
 
 
-def form(rank: int, size: int, device: torch.device, timeout: float, rendezvous: Rendezvous) -> Group:
-    """Collective: the group of the ranks that `rendezvous` gathers from."""
+def form(
+    rank: int,
+    size: int,
+    device: torch.device,
+    timeout: float,
+    rendezvous: Rendezvous,
+    job_ranks: list[int] | None = None,
+) -> Group:
+    """Collective: the group of the ranks that `rendezvous` gathers from. A subgroup's errors show its `job_ranks`."""
     check_settings(size, timeout)
     group = Group.__new__(Group)
     group.rank, group.size, group.device = rank, size, device
-    group.internals = Internals(rank, size, device, timeout, rendezvous)
+    group.internals = Internals(Control(rank, size, timeout, job_ranks), device, rendezvous)
     open_groups[group.internals.handle] = group
     return group
+
+
+def _split(parent: Group, mine: list[int | None]) -> Group | None:
+    choices, control = parent.internals.gather(mine, "split()"), parent.internals.control
+    if mine[0] is None:
+        return None
+    ranks = sorted((r for r in range(parent.size) if choices[r][0] == mine[0]), key=lambda r: choices[r][1])
+
+    def rendezvous(value: Any) -> list[Any]:
+        values = dict(zip(sorted(ranks), control.gather(value, "split()", ranks), strict=True))
+        return [values[rank] for rank in ranks]
+
+    with parent.internals.health.guard("split()"):
+        job_ranks = [control.job_ranks[rank] for rank in ranks]
+        return form(ranks.index(parent.rank), len(ranks), parent.device, control.timeout, rendezvous, job_ranks)
 
 
 def check_settings(size: int, timeout: float) -> None:
@@ -143,4 +160,10 @@ def close_all() -> None:
             stack.callback(group.close)
 
 
-os.register_at_fork(after_in_child=open_groups.clear)
+def _disown_all() -> None:
+    while open_groups:
+        _inherited.append(group := open_groups.popitem()[1])
+        group.internals.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

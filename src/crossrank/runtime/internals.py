@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import operator
+import threading
+import time
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -17,19 +19,23 @@ from crossrank.runtime.health import status
 from crossrank.runtime.island import Island
 from crossrank.runtime.memory.heap import NoRoomError, Region
 from crossrank.runtime.network.link import Network
+from crossrank.runtime.turns import Turn
 
 # A plan's descriptions must still be in the status block when an error wants them, and it signs up to two.
 _MOST_PLANS = status.NUM_ENTRIES // 4
+CLOSED_MEANWHILE = "a call, by close()"
 _handles = itertools.count()
 
 
 class Internals:
-    def __init__(self, rank: int, size: int, device: torch.device, timeout: float, rendezvous: mesh.Rendezvous) -> None:
+    """Whatever makes a call of the group's runs in its `turn`. The methods here leave that to their callers."""
+
+    def __init__(self, control: Control, device: torch.device, rendezvous: mesh.Rendezvous) -> None:
         """Collective."""
-        self.rank, self.size, self.device = rank, size, device
+        rank, size = control.rank, control.size
+        self.rank, self.size, self.device, self.control = rank, size, device, control
         logs.configure(rank)
         card = Card.of_this_process(device)
-        self.control = Control(rank, size, timeout)
         self.network: Network | None = None  # None where all ranks are on one island
         with contextlib.ExitStack() as undo:
             undo.callback(self.control.close)
@@ -45,8 +51,12 @@ class Internals:
                 raise
             self._undo = undo.pop_all()
         self.health = self.island.health
+        self.turn = Turn(self.health.check)
+        self.send_turns, self.receive_turns = ([Turn(self.health.check) for _ in range(size)] for _ in range(2))
+        self._synchronizing: list[None] = []  # one for each thread
         self.capturable = self.network is None
         self.plans: dict[Any, Any] = {}  # prepared calls, by their arguments
+        self.latest: Any = None  # see `collectives.repeats`
         self.state: dict[Any, Any] = {}  # whatever upper layers keep for as long as the group lives
         self.order = torch.zeros(1, device=device)  # compiled calls claim to write this, which keeps them in order
         self.nothing = torch.empty(0, dtype=torch.uint8, device=device)  # for a call that has no input or no output
@@ -65,6 +75,7 @@ class Internals:
     def keep_plan(self, key: Hashable, plan: object) -> None:
         if len(self.plans) >= _MOST_PLANS:
             self.plans.clear()
+            self.latest = None
         self.plans[key] = plan
 
     def log_use(self, peers: Iterable[int], channel: int) -> None:
@@ -114,10 +125,48 @@ class Internals:
 
     def synchronize(self) -> None:
         if not self.health.closed:
-            self.island.link.synchronize()
+            try:
+                self._synchronizing.append(None)
+                self.island.link.synchronize()
+            finally:
+                self._synchronizing.pop()
         self.health.check()
 
+    @property
+    def is_in_call(self) -> bool:
+        """Whether this thread is, and so the caller is a signal handler."""
+        return any(turn.holder == threading.get_ident() for turn in self._turns)
+
     def close(self) -> None:
+        """Another thread's call is ended with an error first, since it works in the memory that is about to go."""
+        me, taken = threading.get_ident(), []
+        try:
+            if self._synchronizing:
+                self.health.interrupt(CLOSED_MEANWHILE)
+            for turn in self._turns:
+                while not turn.try_to_take(me):
+                    self.health.interrupt(CLOSED_MEANWHILE)
+                    time.sleep(0.001)
+                taken.append(turn)
+            self._finish_and_free()
+        finally:
+            for turn in taken:
+                turn.give_back()
+
+    def disown(self) -> None:
+        """In a forked child, which shares the parent's memory and counters: every later call is refused."""
+        self.health.closed = True
+        self.health.release()
+        self.island.link.disown()
+        for turn in self._turns:
+            turn.queue.clear()
+            turn.give_back()
+
+    @property
+    def _turns(self) -> list[Turn]:
+        return [self.turn, *self.send_turns, *self.receive_turns]
+
+    def _finish_and_free(self) -> None:
         health = self.health
         try:
             self.island.link.synchronize()
@@ -128,6 +177,7 @@ class Internals:
         finally:
             health.closed = True
             self.plans.clear()
+            self.latest = None
             self.state.clear()
             self._undo.close()
             health.release()

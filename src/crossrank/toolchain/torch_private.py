@@ -1,6 +1,8 @@
 """Everything that crossrank uses of PyTorch beyond its public interface. `test_private.py` checks each."""
 
 import datetime
+import inspect
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +21,12 @@ num_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
 # Unlike `torch.compiler.disable`, this imports Dynamo only when the function is called.
 outside_dynamo = torch._disable_dynamo
+
+
+def called_while_tracing(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    function._dynamo_marked_constant = True
+    return function
 
 
 def has_context(index: int) -> bool:
@@ -52,6 +60,18 @@ def store_of(group: "dist.ProcessGroup") -> dist.Store:
         return dist.distributed_c10d._get_process_group_store(group)
     except KeyError:
         raise ValueError("torch.distributed doesn't know this group; it may have been destroyed") from None
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def backends_being_created() -> dict[str, str]:
+    """By device. PyTorch doesn't tell a backend's creator of the others, so they are read from its caller."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "_new_process_group_helper":
+            return dict(frame.f_locals["backend_config"].get_device_backend_map())
+    return {}
 
 
 def gloo_options(device: object, timeout: datetime.timedelta) -> Any:

@@ -6,6 +6,7 @@ import numpy as np
 import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq as cuda_capability_geq
+from triton.runtime.cache import FileCacheManager as FileCacheManager
 
 NUM_HIDDEN_ARGUMENTS = 4  # at most: pointers to scratch, which Triton appends to a kernel's own
 
@@ -23,6 +24,12 @@ class Binary(NamedTuple):
 
 def current_device() -> int:
     return int(triton.runtime.driver.active.get_current_device())
+
+
+def set_default_cache_manager(kind: type) -> None:
+    """A program that has chosen its own keeps that."""
+    if triton.knobs.cache.manager_class is None:
+        vars(triton.knobs.cache)["manager_class"] = kind  # an assignment would also go into the environment
 
 
 def compile_kernel(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Binary:

@@ -9,21 +9,25 @@ import torch
 from torch import Tensor
 
 from crossrank import kernels
+from crossrank.checks import checking_memory
 
 __all__ = ["check_error", "pack", "scatter"]
 
 
+@checking_memory
 def pack(layers: Sequence[Tensor], ids: Tensor, staging: Tensor, err: Tensor, count: int) -> None:
     caches, pages, rows = _prepare(layers, ids, staging, err, count)
     packed = kernels.pack_pages(caches, pages.clamp(min=0))
     torch.where((pages >= 0).view(-1, *[1] * (rows.ndim - 1)), packed, rows, out=rows)
 
 
+@checking_memory
 def scatter(staging: Tensor, ids: Tensor, layers: Sequence[Tensor], err: Tensor, count: int) -> None:
     caches, pages, rows = _prepare(layers, ids, staging, err, count)
     kernels.unpack_pages(rows, caches, pages)
 
 
+@checking_memory
 def check_error(err: Tensor) -> None:
     """Wait for the device, and raise if the flag is set. The caller clears it."""
     if err.any():

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 from crossrank import kernels
+from crossrank.checks import checking_memory
 from crossrank.compat.ex_engine._head_major import dense_context
 
 __all__ = ["forward"]
 
 
+@checking_memory
 def forward(
     q: Tensor,
     k_new: Tensor,

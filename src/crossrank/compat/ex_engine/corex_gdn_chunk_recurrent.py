@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from crossrank import kernels
+from crossrank.checks import checking_memory
 
 __all__ = ["torch_chunk_gated_delta_rule"]
 
 
+@checking_memory
 def torch_chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,

@@ -4,16 +4,19 @@ import torch
 from torch import Tensor
 
 from crossrank import kernels
+from crossrank.checks import checking_memory
 
 __all__ = ["serial_float", "serial_half", "tree_float"]
 
 
+@checking_memory
 def serial_float(rows: Tensor, weights: Tensor) -> Tensor:
     """In order, in float32."""
     ones = torch.ones(1, len(rows), dtype=torch.float32, device=rows.device)
     return kernels.combine_rows(_products(rows, weights).float(), None, ones).to(rows.dtype)
 
 
+@checking_memory
 def tree_float(rows: Tensor, weights: Tensor) -> Tensor:
     """Neighbours pairwise, in float32. An odd one out moves up a level."""
     terms = _products(rows, weights).float()
@@ -23,6 +26,7 @@ def tree_float(rows: Tensor, weights: Tensor) -> Tensor:
     return terms.sum(0, keepdim=True).to(rows.dtype)
 
 
+@checking_memory
 def serial_half(rows: Tensor, weights: Tensor) -> Tensor:
     """In order, in float16."""
     products = _products(rows, weights)

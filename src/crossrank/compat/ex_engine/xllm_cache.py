@@ -7,14 +7,17 @@ import torch
 from torch import Tensor
 
 from crossrank import kernels
+from crossrank.checks import checking_memory
 
 __all__ = ["block_copy", "reshape_paged_cache"]
 
 
+@checking_memory
 def reshape_paged_cache(slots: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
     kernels.cache_write(k, v, k_cache, v_cache, slots)
 
 
+@checking_memory
 def block_copy(
     k_ptrs: Tensor, v_ptrs: Tensor, src: Tensor, dst: Tensor, cum_sum: Tensor, numel_per_block: int, dtype: torch.dtype
 ) -> None:

@@ -3,10 +3,12 @@
 from torch import Tensor
 
 from crossrank import kernels
+from crossrank.checks import checking_memory
 
 __all__ = ["rotary_embedding"]
 
 
+@checking_memory
 def rotary_embedding(
     positions: Tensor, q: Tensor, k: Tensor, head_size: int, cos_sin: Tensor, is_neox: bool = True
 ) -> None:

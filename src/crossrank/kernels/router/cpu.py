@@ -7,6 +7,7 @@ from torch import Tensor
 
 from crossrank.kernels.cpu.products import Groups, multiply
 from crossrank.kernels.cpu.rows import Rows, round_up, share
+from crossrank.kernels.router.reference import LOWEST_LOGIT, SMALLEST_SUM
 from crossrank.numerics.pointers import float32s, floats, int32s, load, load_all, store, store_all, tag, tagged, widen
 from crossrank.toolchain.cpu import simd, tape, threads
 from crossrank.toolchain.cpu.jit import jit
@@ -90,6 +91,14 @@ def _choose(
         chosen = 0.0
         for slot in range(top_k):
             chosen += scores[ids[slot]]
+        if renormalize and chosen < SMALLEST_SUM:
+            widen(keys, logits, num_experts)
+            best, chosen = LOWEST_LOGIT, 0.0
+            for slot in range(top_k):
+                best = max(best, keys[ids[slot]])
+            for slot in range(top_k):
+                scores[ids[slot]] = math.exp(max(LOWEST_LOGIT, keys[ids[slot]]) - best)
+                chosen += scores[ids[slot]]
         for slot in range(top_k):
             weights[slot] = scores[ids[slot]] / (chosen if renormalize else 1.0)
         for i in range(0, num_shared, LANES):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from crossrank.kernels.cuda import await_inputs, launch_options, sigmoid
 from crossrank.kernels.dense.cuda import linear
+from crossrank.kernels.router import reference
 from crossrank.numerics.cuda import widen
 from crossrank.toolchain import target
 from crossrank.toolchain.cuda.jit import device_function
@@ -72,7 +73,8 @@ def _topk(
     chosen = widen(tl.load(logits_ptr + ids, slot < SLOTS))
     weights = tl.where(slot < TOP_K, _score(chosen, largest, total, SIGMOID), 0.0)
     if RENORMALIZE:
-        weights = tl.div_rn(weights, tl.sum(weights, 1, keep_dims=True))
+        weights, weights_sum = _shares_and_sum(weights, chosen, slot < TOP_K)
+        weights = tl.div_rn(weights, weights_sum)
     mask = (token < num_tokens) & (slot < SLOTS)
     tl.store(weights_ptr + token * weights_stride + slot, tl.where(slot < TOP_K, weights, sigmoid(chosen)), mask)
     tl.store(ids_ptr + token * ids_stride + slot, ids, mask)
@@ -84,6 +86,17 @@ def _score(logits, largest, total, SIGMOID: tl.constexpr):
         return sigmoid(logits)
     else:
         return tl.exp(logits - largest) / total
+
+
+@device_function
+def _shares_and_sum(weights, logits, routed):
+    total = tl.sum(weights, 1, keep_dims=True)
+    if tl.max((total < reference.SMALLEST_SUM).to(tl.int32)) != 0:
+        logits = tl.where(routed, tl.maximum(logits, reference.LOWEST_LOGIT), float("-inf"))
+        shares = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
+        weights = tl.where(total < reference.SMALLEST_SUM, shares, weights)
+        total = tl.sum(weights, 1, keep_dims=True)
+    return weights, total
 
 
 @device_function

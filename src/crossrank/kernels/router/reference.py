@@ -3,6 +3,16 @@
 import torch
 from torch import Tensor
 
+SMALLEST_SUM = 1e-30
+LOWEST_LOGIT = -3e38
+
+
+def renormalized(scores: Tensor, logits: Tensor) -> Tensor:
+    """Scores so small that they lose bits are, by either scoring, in the proportion of their logits' exponentials."""
+    total = scores.sum(-1, keepdim=True)
+    by_logits = logits.clamp(LOWEST_LOGIT, -LOWEST_LOGIT).softmax(-1)
+    return torch.where(total < SMALLEST_SUM, by_logits, scores / total.masked_fill(total < SMALLEST_SUM, 1.0))
+
 
 def router_topk(
     logits: Tensor, sigmoid: bool, renormalize: bool, bias: Tensor | None, num_shared: int, weights: Tensor, ids: Tensor
@@ -14,7 +24,7 @@ def router_topk(
     keys = routed if bias is None else scores + bias.float()
     chosen = keys.masked_fill(keys.isnan(), -torch.inf).sort(descending=True, stable=True).indices[:, :top_k]
     picked = scores.gather(1, chosen)
-    weights[:, :top_k] = picked / picked.sum(1, keepdim=True) if renormalize else picked
+    weights[:, :top_k] = renormalized(picked, routed.gather(1, chosen)) if renormalize else picked
     weights[:, top_k:] = shared.sigmoid()
     ids[:, :top_k] = chosen
     ids[:, top_k:] = torch.arange(num_experts, num_experts + num_shared, device=ids.device)

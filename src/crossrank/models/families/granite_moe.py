@@ -27,7 +27,8 @@ def build(config: Config, weights: Weights, shard: Shard) -> Decoder:
 
     def layer(name: str) -> Layer:
         experts = f"{name}.block_sparse_moe"
-        router = "router.layer" if weights.has(f"{experts}.router.layer.weight") else "router"
+        routers = "router.layer", "router"
+        router = routers[weights.choose(*(f"{experts}.{each}.weight" for each in routers))]
         return Layer(
             norm(f"{name}.input_layernorm"),
             Attention(config, weights, shard, f"{name}.self_attn", rotary, scale=attention_scale),

@@ -12,7 +12,8 @@ from crossrank.models.shard import Shard
 
 
 def build(config: Config, weights: Weights, shard: Shard) -> Decoder:
-    root = "model.language_model" if weights.has("model.language_model.embed_tokens.weight") else "model"
+    roots = "model.language_model", "model"
+    root = roots[weights.choose(*(f"{each}.embed_tokens.weight" for each in roots))]
     rotated = config.section("rope_parameters").number("partial_rotary_factor", 0.25)
     rotary = Rotary(config, int(head_size(config) * min(1.0, rotated)))
     width, shared_width = config.count("moe_intermediate_size"), config.count("shared_expert_intermediate_size")

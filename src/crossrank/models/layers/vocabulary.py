@@ -18,13 +18,22 @@ class Vocabulary:
         part_size = -(-self.size // (8 * shard.num_parts)) * 8  # equal and aligned, so the last may end in zeros
         self._shard, self._first = shard, shard.part * part_size
 
+        def stored(name: str, typical: float | None = None) -> Tensor:
+            return weights.stored(name, self.size, self.hidden, typical=typical)[self._first :][:part_size]
+
         def own_rows(name: str, typical: float | None) -> Tensor:
-            rows = weights.empty((part_size, self.hidden))
-            weights.fill(rows, weights.stored(name, self.size, self.hidden, typical=typical)[self._first :][:part_size])
+            weights.fill(rows := weights.empty((part_size, self.hidden)), stored(name, typical))
             return rows
 
-        self._table = own_rows(f"{root}.embed_tokens.weight", 0.0)
-        self._head = self._table if config.flag("tie_word_embeddings") else own_rows("lm_head.weight", None)
+        # As in transformers: tied weights may be stored under either name, and two that differ are both used.
+        table, head, tied = f"{root}.embed_tokens.weight", "lm_head.weight", config.flag("tie_word_embeddings")
+        if tied and weights.has(head):
+            if weights.has(table):
+                tied = weights.device.type != "meta" and torch.equal(stored(table), stored(head))
+            else:
+                table = head
+        self._table = own_rows(table, 0.0)
+        self._head = self._table if tied else own_rows(head, None)
         self._scale = weights.keep(torch.tensor([scale]), dtype=torch.float32)
 
     def embed(self, tokens: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +43,8 @@ class Checkpoint:
         config = read_config(folder / "config.json", FAMILIES)
         if "quantization_config" in config:
             raise ValueError(f"{name} is quantised, and crossrank reads only {', '.join(DTYPES)} weights")
+        if (folder / "adapter_config.json").exists():
+            warnings.warn(f"{name} also holds an adapter, which crossrank leaves out; merge it first", stacklevel=2)
         return cls(folder.absolute(), config, hub_name)
 
     def __fspath__(self) -> str:
@@ -60,19 +63,25 @@ class Checkpoint:
         return DTYPES[name]
 
     @property
-    def eos_ids(self) -> frozenset[int]:
+    def generation_config(self) -> Config:
         file = self.folder / "generation_config.json"
-        generation = Config(read_json(file) if file.exists() else {})
-        return frozenset(generation.items("eos_token_id", int) or self.config.items("eos_token_id", int))
+        return Config(read_json(file) if file.exists() else {})
 
     def weight_files(self) -> list[Path]:
-        names = [_SINGLE_FILE]
-        if not (self.folder / _SINGLE_FILE).exists() and (self.folder / _INDEX_FILE).exists():
-            files = read_json(self.folder / _INDEX_FILE).get("weight_map")
-            if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
-                raise ValueError(f"{self.folder / _INDEX_FILE} has no weight_map from tensors to files")
-            names = sorted(set(files.values()))
-        return [self.folder / name for name in names]
+        """As in transformers, a file that the config names comes first, then a single file, and then an index."""
+        is_sharded = not (self.folder / _SINGLE_FILE).exists() and (self.folder / _INDEX_FILE).exists()
+        first = self._inside(self.config.text("transformers_weights", _INDEX_FILE if is_sharded else _SINGLE_FILE))
+        if first.suffix != ".json":
+            return [first]
+        files = read_json(first).get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+            raise ValueError(f"{first} has no weight_map from tensors to files")
+        return [self._inside(name) for name in sorted(set(files.values()))]
+
+    def _inside(self, name: str) -> Path:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ValueError(f"the checkpoint in {self.folder} names weights outside that folder: {name}")
+        return self.folder / name
 
     def download_weights(self) -> None:
         if self.hub_name and (missing := [file.name for file in self.weight_files() if not file.exists()]):

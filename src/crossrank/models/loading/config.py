@@ -8,7 +8,8 @@ from typing import Any
 
 from crossrank.errors import require_extra
 
-_OF_THE_WHOLE = "model_type", "dtype", "torch_dtype", "tie_word_embeddings", "eos_token_id", "quantization_config"
+_OF_THE_WHOLE = "model_type", "dtype", "torch_dtype", "tie_word_embeddings", "quantization_config"
+_OUTER_FIRST = "eos_token_id", "transformers_weights"  # as transformers reads them
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -29,6 +30,7 @@ def read_config(file: Path, families: Collection[str]) -> "Config":
     # A checkpoint with a vision tower nests the language model's fields, but for a few that hold for the whole.
     inner = outer.section("text_config") if "text_config" in outer else outer
     stated = {name: outer.fields[name] for name in _OF_THE_WHOLE if name in outer} | inner.fields
+    stated |= {name: outer.fields[name] for name in _OUTER_FIRST if name in outer}
     family = Config(stated).text("model_type").removesuffix("_text")
     if family not in families:
         raise ValueError(f"the model family {family!r} is unknown; crossrank runs {', '.join(families)}")
@@ -40,6 +42,7 @@ def read_config(file: Path, families: Collection[str]) -> "Config":
         fields = kind(**{name: value for name, value in stated.items() if name != "model_type"}).to_dict()
     except Exception as error:  # its checks raise many kinds
         raise ValueError(f"{file} isn't a valid config: {' '.join(str(error).split())}") from None
+    fields |= {name: stated[name] for name in _OUTER_FIRST if name in stated}
     return Config(fields | {"model_type": family}, {kind.attribute_map.get(name, name) for name in stated})
 
 

@@ -27,12 +27,13 @@ def stored_mlp(weights: Weights, name: str, hidden: int, width: int) -> Swiglu:
 
 def stored_experts(weights: Weights, name: str, hidden: int, width: int, count: int, own: range) -> list[Swiglu]:
     """The experts in `own`, whether all `count` are stacked in two tensors or each has three of its own."""
-    for gate_up, down in ("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight"):
-        if weights.has(f"{name}.{gate_up}"):
-            rows = weights.stored(f"{name}.{gate_up}", count, 2 * width, hidden)[own.start : own.stop]
-            columns = weights.stored(f"{name}.{down}", count, hidden, width)[own.start : own.stop]
-            return [Swiglu(rows[:, :width], rows[:, width:], columns)]
-    return [stored_mlp(weights, f"{name}.experts.{expert}", hidden, width) for expert in own]
+    stacked = ("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight")
+    layout = weights.choose(*(f"{name}.{gate_up}" for gate_up, _ in stacked), f"{name}.experts.0.gate_proj.weight")
+    if layout == len(stacked):
+        return [stored_mlp(weights, f"{name}.experts.{expert}", hidden, width) for expert in own]
+    rows = weights.stored(f"{name}.{stacked[layout][0]}", count, 2 * width, hidden)[own.start : own.stop]
+    columns = weights.stored(f"{name}.{stacked[layout][1]}", count, hidden, width)[own.start : own.stop]
+    return [Swiglu(rows[:, :width], rows[:, width:], columns)]
 
 
 def keep_stacked(weights: Weights, layers: list[Swiglu], hidden: int, columns: slice) -> tuple[Tensor, Tensor]:

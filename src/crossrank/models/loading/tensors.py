@@ -14,7 +14,8 @@ from crossrank.runtime.resources import limits
 
 
 class Tensors(Protocol):
-    def has(self, name: str) -> bool: ...
+    def has(self, name: str) -> bool:
+        """Whether a file holds it."""
 
     def get(self, name: str, shape: Sequence[int], typical: float | None) -> torch.Tensor:
         """`typical` is the value that the elements lie around, for any tensor but a linear layer's matrix."""
@@ -66,7 +67,7 @@ class RandomTensors:
         self._device = device
 
     def has(self, name: str) -> bool:
-        return True
+        return False
 
     def get(self, name: str, shape: Sequence[int], typical: float | None) -> torch.Tensor:
         num_rows, width = math.prod(shape[:-1]), shape[-1]

@@ -27,6 +27,13 @@ class Weights:
     def has(self, name: str) -> bool:
         return self._tensors.has(name)
 
+    def choose(self, *names: str) -> int:
+        """Which of several spellings of one tensor the checkpoint uses. If it has none, the first."""
+        found = [name for name in names if self.has(name)]
+        if len(found) > 1:
+            raise ValueError(f"the checkpoint holds both {found[0]} and {found[1]}, which stand for the same weights")
+        return names.index(found[0]) if found else 0
+
     def stored(self, name: str, *shape: int, typical: float | None = None) -> torch.Tensor:
         """A whole tensor of the checkpoint, to be sliced and then kept."""
         return self._tensors.get(name, shape, typical)

@@ -9,7 +9,7 @@ import select
 import socket
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from crossrank.errors import Error
@@ -23,8 +23,10 @@ _open: "weakref.WeakSet[Control]" = weakref.WeakSet()
 class Control:
     """Messages to a peer keep their order within a channel. Every wait is bounded and ends with a named error."""
 
-    def __init__(self, rank: int, size: int, timeout: float) -> None:
-        self.rank, self.size, self.timeout = rank, size, timeout
+    def __init__(self, rank: int, size: int, timeout: float, job_ranks: list[int] | None = None) -> None:
+        self.rank, self.size, self._timeout = rank, size, timeout
+        self.job_ranks = job_ranks or list(range(size))
+        self._thread = threading.local()
         self.sockets: dict[int, socket.socket] = {}
         self.interface = addresses.LOOPBACK  # where peers on other hosts reach this rank
         self.error: Error | None = None  # the first that a peer announced
@@ -36,8 +38,26 @@ class Control:
         self._faults: dict[int, str] = {}  # why a connection broke, if not because its peer left
         self._announced = False
         self._num_reads, self._turn = 0, threading.Condition()
-        self._reading, self._writing = threading.Lock(), threading.Lock()
+        self._reading, self._writing = threading.Lock(), threading.RLock()  # a signal handler may close the group
+        self._bell: int | None = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         _open.add(self)
+
+    @property
+    def timeout(self) -> float:
+        return float(getattr(self._thread, "timeout", self._timeout))
+
+    @contextlib.contextmanager
+    def other_timeout(self, seconds: float) -> Iterator[None]:
+        """For this thread's waits on the host."""
+        before, self._thread.timeout = self.timeout, seconds
+        try:
+            yield
+        finally:
+            self._thread.timeout = before
+
+    def has_left(self, peer: int) -> bool:
+        """As far as has been read."""
+        return peer in self._ended
 
     def send(self, peer: int, value: Any, *, channel: str = "", descriptor: int | None = None) -> None:
         """A peer that has left is noticed by the next `receive`."""
@@ -122,15 +142,20 @@ class Control:
         try:
             peers = {link.fileno(): peer for peer, link in self.sockets.items() if peer not in self._ended}
             poll = select.poll()
-            for descriptor in peers:
+            for descriptor in peers if self._bell is None else (*peers, self._bell):
                 poll.register(descriptor, select.POLLIN)
             for descriptor, _ in poll.poll(seconds * 1000):
-                self._read_from(peers[descriptor])
+                self._read_from(peers[descriptor]) if descriptor in peers else os.eventfd_read(descriptor)
         finally:
             with self._turn:
                 self._num_reads += 1
                 self._reading.release()
                 self._turn.notify_all()
+
+    def wake(self) -> None:
+        """Make a thread in `wait` ask again which peers are missing."""
+        if self._bell is not None:
+            os.eventfd_write(self._bell, 1)
 
     def close(self) -> None:
         for connection in self.sockets.values():
@@ -163,6 +188,9 @@ class Control:
             self._ended.add(peer)
 
     def _forget(self) -> None:
+        bell, self._bell = self._bell, None
+        if bell is not None:
+            os.close(bell)
         while self.sockets:
             self.sockets.popitem()[1].close()
         for descriptors in self._descriptors.values():

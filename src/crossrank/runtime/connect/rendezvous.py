@@ -9,16 +9,19 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from crossrank.errors import Error
 from crossrank.runtime.connect import addresses, mesh
-from crossrank.runtime.connect.control import Control
+from crossrank.runtime.connect.control import POLL_SECONDS, Control
 from crossrank.runtime.connect.mesh import SET_UP, Rendezvous
 from crossrank.runtime.connect.store_meeting import StoreMeeting
 from crossrank.runtime.health import failures
+from crossrank.runtime.network.workers import Workers
+
+Result = TypeVar("Result")
 
 _meetings = itertools.count()
 _stores: dict[tuple[str, int], dist.Store] = {}  # kept, so that no rank reaches a server that is about to close
@@ -57,9 +60,30 @@ def on_this_host(job: str, rank: int, size: int, timeout: float) -> Iterator[Ren
 @contextlib.contextmanager
 def through_store(store: dist.Store, rank: int, size: int, timeout: float) -> Iterator[Rendezvous]:
     try:
-        yield StoreMeeting(store, rank, size, timeout)
+        with contextlib.closing(_Bounded(rank, timeout)) as bounded:
+            yield StoreMeeting(store, rank, size, timeout, bounded)
     except dist.DistError as error:
         raise failures.cut_off(0, rank, SET_UP, f"the store on its host has gone: {error}") from None
+
+
+class _Bounded:
+    """Makes calls on a store from another thread: whatever its timeout, it waits for ever for a stopped server."""
+
+    def __init__(self, rank: int, timeout: float) -> None:
+        self._rank, self._timeout, self._workers = rank, timeout, Workers()
+
+    def __call__(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        results: list[Result] = []
+        job = self._workers.start(lambda: results.append(function(*arguments)))
+        patience = failures.Patience(self._rank, f"{SET_UP}, in which its host's store doesn't answer", self._timeout)
+        while not job.wait(POLL_SECONDS):
+            patience.keep_waiting([0])
+        if job.error:
+            raise job.error
+        return results[0]
+
+    def close(self) -> None:
+        self._workers.close()
 
 
 def find_store(host: str, port: int, rank: int, timeout: float) -> dist.Store:
@@ -71,7 +95,9 @@ def find_store(host: str, port: int, rank: int, timeout: float) -> dist.Store:
             # The store's own retries are deaf to Ctrl-C.
             call = f"{SET_UP}, at MASTER_ADDR={host} and MASTER_PORT={port}"
             _keep_calling(lambda: socket.create_connection((host, port), min(timeout, 5)).close(), rank, timeout, call)
-            _stores[host, port] = dist.TCPStore(host, port, timeout=datetime.timedelta(seconds=timeout))
+            with contextlib.closing(_Bounded(rank, timeout)) as bounded:
+                limit = datetime.timedelta(seconds=timeout + 1)
+                _stores[host, port] = bounded(lambda: dist.TCPStore(host, port, timeout=limit))
     return _stores[host, port]
 
 

@@ -12,8 +12,11 @@ lost a peer.
 
 import hashlib
 import json
+import operator
 import secrets
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -25,12 +28,16 @@ _POLL_SECONDS = 0.005
 
 
 class StoreMeeting:
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        self._store, self._rank, self._timeout = store, rank, timeout
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: float, bounded: Callable[..., Any] = operator.call
+    ) -> None:
+        """`bounded(function, *arguments)` makes a call that may never return."""
+        self._set, self._has, self._get = (partial(bounded, ask) for ask in (store.set, store.check, store.multi_get))
+        self._rank, self._timeout = rank, timeout
         self._ticket_keys = [f"crossrank/ticket/{peer}" for peer in range(size)]
         self._tickets: list[bytes] = []
         self._round = 0
-        store.set(self._ticket_keys[rank], secrets.token_hex(16))
+        self._set(self._ticket_keys[rank], secrets.token_hex(16))
 
     def __call__(self, value: Any) -> list[Any]:
         patience = failures.Patience(self._rank, SET_UP, self._timeout)
@@ -43,7 +50,7 @@ class StoreMeeting:
             tickets = self._read_tickets()  # first, because a peer may begin its next meeting once this round is full
             if not (missing := self._missing(keys)):
                 self._round += 1
-                return [json.loads(text) for text in self._store.multi_get(keys)]
+                return [json.loads(text) for text in self._get(keys)]
             if self._round == 0 and tickets != self._tickets:
                 self._tickets = tickets
                 keys = self._post(value)
@@ -62,14 +69,14 @@ class StoreMeeting:
     def _post(self, value: Any) -> list[str]:
         digest = hashlib.sha256(b"".join(self._tickets)).hexdigest()[:32]
         keys = [f"crossrank/{digest}/{self._round}/{peer}" for peer in range(len(self._tickets))]
-        self._store.set(keys[self._rank], json.dumps(value))
+        self._set(keys[self._rank], json.dumps(value))
         return keys
 
     def _read_tickets(self) -> list[bytes]:
-        return self._store.multi_get(self._ticket_keys)
+        return self._get(self._ticket_keys)
 
     def _missing(self, keys: list[str]) -> list[int]:
-        return [] if self._store.check(keys) else [r for r, key in enumerate(keys) if not self._store.check([key])]
+        return [] if self._has(keys) else [r for r, key in enumerate(keys) if not self._has([key])]
 
     @staticmethod
     def _pause(patience: failures.Patience, missing: list[int]) -> None:

@@ -37,8 +37,12 @@ class CpuLink:
         """For tests: go on as if `count` steps had been made. Collective, with barriers around it."""
         self._words[signals.STEP // 8] += (count - self._words[signals.STEP // 8]) // 2 * 2
 
-    def close(self) -> None:
+    def disown(self) -> None:
+        """From now on every kernel raises before it touches the scratch."""
         self._words[signals.STATUS // 8] = ctypes.addressof(_ALWAYS_ABORTED)
+
+    def close(self) -> None:
+        self.disown()
         del self._scratch
 
     def _header(self, peer: int, step: int) -> ctypes.Array:

@@ -175,6 +175,9 @@ class CudaLink:
         counters = self._local[layout.NUMBERS // 8 : layout.CHUNKS // 8]
         counters += (count - counters) // 2 * 2
 
+    def disown(self) -> None:
+        """Each launch looks at the status block, which a forked child has already let go of."""
+
     def close(self) -> None:
         if self._index is not None:
             torch.cuda.synchronize(self.device)

@@ -2,31 +2,40 @@
 
 import contextlib
 import copy
+import os
 from collections.abc import Iterator
 from typing import NoReturn
 
 from crossrank.errors import Error, MismatchError, RoutingError
 from crossrank.runtime.connect.control import Control
 from crossrank.runtime.health import failures, status
+from crossrank.runtime.health.naming import Naming
 from crossrank.runtime.health.status import StatusBlock
 from crossrank.runtime.network import workers
 
 
 class Health:
     def __init__(self, block: StatusBlock, members: list[int], control: Control) -> None:
-        self.block, self.members, self.timeout = block, members, control.timeout
+        self.block, self.members = block, members
         self.raised = self.closed = False
-        self._control = control
-        self._error: Error | None = None
+        self._control, self._naming, self._owner = control, Naming(control, control.job_ranks), os.getpid()
+        self._error: Error | None = None  # as the ranks tell it to each other
+        self._worded: Error | None = None
         control.check = self.check
+
+    @property
+    def timeout(self) -> float:
+        return self._control.timeout
 
     def check(self) -> None:
         """Raise the group's error, if it has one. This doesn't wait."""
         if self.closed:
-            raise copy.copy(self._error) if self._error else ValueError("the group is closed")
+            if os.getpid() != self._owner:
+                raise ValueError(f"the group belongs to process {self._owner}; a fork of it can't make its calls")
+            raise self._word(self._error) if self._error else ValueError("the group is closed")
         if error := self.error():
             self._note_raised()
-            raise copy.copy(error)
+            raise self._word(error)
 
     def error(self) -> Error | None:
         if self._error is None and self._control.error is not None:
@@ -40,7 +49,7 @@ class Health:
         """Close the group on every rank, and raise its first error."""
         self.abort(error)
         self._note_raised()
-        raise copy.copy(self.error() or error) from None
+        raise self._word(self.error() or error) from None
 
     def abort(self, error: Error) -> None:
         if self.error() is None:
@@ -83,6 +92,10 @@ class Health:
         if self.error() is None and record[status.AWAITED]:
             peers, record[status.AWAITED] = self._peers(record[status.AWAITED]), 0
             self.warn_of_wait(peers, record[status.AWAITED_CALL])
+
+    def _word(self, error: Error) -> Error:
+        self._worded = self._worded or self._naming.word(error)
+        return copy.copy(self._worded)
 
     def _note_raised(self) -> None:
         """`close` raises an error that the program hasn't seen, and what a worker sees doesn't count."""

@@ -53,14 +53,18 @@ class _Files:
         self._source = Path(function.__code__.co_filename).resolve()
 
     def read(self, key: str) -> bytes:
-        return self._file(key).read_bytes()
+        """Damaged machine code would load and then crash, so it counts as absent."""
+        checksum, _, code = self._file(key).read_bytes().partition(b"\n")
+        if checksum != digest(code).encode():
+            raise FileNotFoundError(self._file(key))
+        return code
 
     def write(self, key: str, code: bytes) -> None:
         file = self._file(key)
         partial = file.with_name(f"{file.name}.{os.getpid()}")
         with contextlib.suppress(OSError):
             file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            partial.write_bytes(code)
+            partial.write_bytes(digest(code).encode() + b"\n" + code)
             partial.replace(file)
 
     def _file(self, key: str) -> Path:

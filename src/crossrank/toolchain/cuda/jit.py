@@ -6,7 +6,9 @@ import triton
 import triton.language as tl
 
 from crossrank.toolchain import target, triton_private
+from crossrank.toolchain.cuda import cache
 
+cache.install()
 INTERPRETED = tl.constexpr(target.INTERPRETED)
 if target.INTERPRETED:
     triton_private.mend_interpreter()

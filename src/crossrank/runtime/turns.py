@@ -1,0 +1,77 @@
+"""Lets one thread at a time make a group's calls, in the order of arrival.
+
+A lock would cost a twentieth of a small all-reduce between cores. So a turn is taken by deleting an attribute, which
+only one thread can succeed in, and those that find it gone wait in a queue and poll.
+"""
+
+import collections
+import time
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any, TypeVar
+
+from crossrank.runtime import logs
+
+Result = TypeVar("Result")
+
+_POLL_SECONDS = 1e-4
+_RACING = (
+    "two threads are calling on one group at once. Its calls are made in the order of their arrival, which must be the "
+    "same on every rank; Group.split gives a thread a group of its own"
+)
+
+
+class Turn:
+    __slots__ = ("_check", "_warned", "free", "holder", "queue")
+
+    def __init__(self, check: Callable[[], None]) -> None:
+        """`check` raises the group's error, which ends a wait. The holder's own waits are bounded."""
+        self._check, self._warned = check, False
+        self.holder: int | None = None  # a thread's identifier
+        self.queue: collections.deque[int] = collections.deque()
+        self.free = True
+
+    def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Not a context manager, since a Ctrl-C on the way into `__exit__` would keep the turn for good."""
+        me = get_ident()
+        try:
+            if self.queue:
+                raise AttributeError
+            del self.free
+        except AttributeError:
+            taken = False
+        else:
+            self.holder, taken = me, True
+        if not taken and (self.holder == me or me in self.queue):
+            raise ValueError("this thread is already in a call on the group, so a signal handler can't make another")
+        try:
+            if not taken:
+                self._wait(me)
+            return function(*arguments)
+        finally:
+            if self.holder == me:
+                self.holder, self.free = None, True
+
+    def try_to_take(self, me: int) -> bool:
+        try:
+            del self.free
+        except AttributeError:
+            return False
+        self.holder = me
+        return True
+
+    def give_back(self) -> None:
+        self.holder, self.free = None, True
+
+    def _wait(self, me: int) -> None:
+        try:
+            self.queue.append(me)
+            if not self._warned:
+                self._warned = True
+                logs.warning(_RACING)
+            while self.queue[0] != me or not self.try_to_take(me):
+                self._check()
+                time.sleep(_POLL_SECONDS)
+        finally:
+            if me in self.queue:
+                self.queue.remove(me)
