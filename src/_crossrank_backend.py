@@ -8,12 +8,12 @@ def register() -> None:
         import torch.distributed as dist
 
         if "crossrank" not in dist.Backend.backend_list:
-            dist.Backend.register_backend("crossrank", _create, devices=["cpu", "cuda"])
+            dist.Backend.register_backend("crossrank", _create, extended_api=True, devices=["cpu", "cuda"])
     except Exception:  # a PyTorch without distributed support; `init_process_group` then names the unknown backend
         pass
 
 
 def _create(*arguments: Any) -> Any:
-    from crossrank.integrations.process_group import ProcessGroup
+    from crossrank.integrations.torch_backend import create
 
-    return ProcessGroup(*arguments)
+    return create(*arguments)

@@ -1,16 +1,18 @@
 import contextlib
+import datetime
+import functools
+import os
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
-from support.backends import CPU, TRITON
+from support.backends import on_real_devices
 from support.process_group import on_backend
 
 import crossrank as cr
 
-pytestmark = pytest.mark.parametrize(
-    "backend", [CPU, pytest.param(TRITON, marks=pytest.mark.gpu)], ids=["numba", "triton"], indirect=True
-)
+pytestmark = on_real_devices
 
 
 def call_each(rank, size, device, async_op):
@@ -116,27 +118,119 @@ def test_messages_of_any_size_in_any_order(ranks):
     ranks(3, on_backend(send_before_receiving))
 
 
+def go_beyond_gloo(rank, size, device):
+    def ones(value=1.0):
+        return torch.full((size,), value, device=device)
+
+    for factor in rank + 1.0, torch.tensor([rank + 1.0], device=device):
+        op = dist._make_nccl_premul_sum(factor)
+        dist.all_reduce(x := ones(), op), dist.reduce(y := ones(), 0, op)
+        dist.reduce_scatter_tensor(out := ones()[:1], z := ones(), op)
+        assert (x[0], y[0], out[0], z[0]) == (6, 1 if rank else 6, 6, 1)
+    for work in dist.batch_isend_irecv([dist.P2POp(dist.irecv, x, rank), dist.P2POp(dist.isend, ones(7.0), rank)]):
+        work.wait()
+    with dist._coalescing_manager(device=device):
+        dist.isend(ones(rank + 0.0), (rank + 1) % size), dist.irecv(y, (rank - 1) % size)
+    assert (x[0], y[0]) == (7, (rank - 1) % size)
+    for _ in range(2):
+        part = dist.split_group(split_ranks=[[0, 2]], group_desc="even")
+        if rank == 1:
+            assert part in (None, dist.GroupMember.NON_GROUP_MEMBER)
+            continue
+        dist.all_reduce(x := ones(rank + 1.0), group=part)
+        assert (x[0], dist.get_process_group_ranks(part), part.group_desc) == (4, [0, 2], "even")
+        alone = dist.split_group(part, [[0], [1]])
+        assert dist.get_process_group_ranks(alone) == [rank]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        dist.all_reduce(ones()), dist.broadcast(ones(), 0, async_op=True).wait()
+    assert {"crossrank:all_reduce", "crossrank:broadcast"} <= {event.name for event in profile.events()}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        dist.all_reduce(ones().requires_grad_() * 2)
+    with pytest.warns(UserWarning, match="both CPU and CUDA tensors in place of cuda:nccl"):
+        dist.new_group(backend="cpu:crossrank,cuda:nccl")
+    with pytest.warns(UserWarning, match="pg_options"):
+        dist.new_group(pg_options=dist.ProcessGroupGloo._Options())
+
+
+def test_premultiplied_sums_splitting_coalescing_profiling_and_warnings(ranks):
+    ranks(3, on_backend(go_beyond_gloo))
+
+
+def miss_a_monitored_barrier(rank, size, device):
+    group = dist.new_group([1, 2])
+    if rank == 1:
+        with pytest.raises(cr.StallError, match=r"0.3 s of waiting for rank 1 \(rank 2 of the job\)"):
+            dist.monitored_barrier(group, datetime.timedelta(seconds=0.3))
+    dist.barrier()
+    with contextlib.suppress(cr.StallError):
+        dist.destroy_process_group(group)
+
+
+def test_a_monitored_barrier_names_who_is_missing(ranks):
+    ranks(3, on_backend(miss_a_monitored_barrier))
+
+
+def compute_beside_a_collective(rank, size, device):
+    """Rank 1 joins only once rank 0 has computed, behind its own call."""
+    x, y, note = torch.ones(1 << 20, device=device), torch.ones(8, device=device), torch.zeros(1)
+    dist.all_reduce(x, async_op=True).wait(), y.add_(1).sum().item(), dist.barrier()
+    if rank:
+        dist.recv(note, 0)
+    work = dist.all_reduce(x, async_op=True)
+    if rank == 0:
+        assert y.add_(1).sum().item() == 24 and not work.is_completed()
+        dist.send(note, 1)
+    work.wait()
+    assert x.eq(4).all()
+
+
+def test_an_asynchronous_call_overlaps_with_compute(ranks):
+    ranks(2, on_backend(compute_beside_a_collective))
+
+
+def call_in_a_fork(rank, size, device):
+    dist.all_reduce(x := torch.ones(1), async_op=True).wait()
+    if (child := os.fork()) == 0:
+        refusals = 0
+        for call in dist.all_reduce, functools.partial(dist.all_reduce, async_op=True), lambda x: dist.irecv(x):
+            with contextlib.suppress(BaseException), pytest.raises(ValueError, match="a fork") as caught:
+                call(x)
+            refusals += caught.type is ValueError
+        os._exit(refusals)
+    dist.all_reduce(x)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), x.item()
+
+
+def test_a_forked_child_is_refused(ranks):
+    assert ranks(2, on_backend(call_in_a_fork)) == [(3, 4)] * 2
+
+
 def ask_too_much(rank, size, device):
     x = torch.ones(4, device=device)
-    with pytest.raises(ValueError, match="not by BAND"):
-        dist.all_reduce(x.int(), dist.ReduceOp.BAND)
-    with pytest.raises(ValueError, match="name the src"):
-        dist.recv(x)
-    with pytest.raises(ValueError, match="must hold 3 tensors"):
-        dist.all_gather([x], x)
-    with pytest.raises((ValueError, RuntimeError), match="monitored_barrier .*GLOO"):
-        dist.monitored_barrier()
-    tagged, unequal = dist.new_group(), dist.new_group()
+    for message, call in {
+        "for integers": lambda: dist.all_reduce(x, dist.ReduceOp.BAND),
+        "must hold 3 tensors": lambda: dist.all_gather([x], x),
+        "only be reduced by SUM": lambda: dist.all_reduce(x.to_sparse(), dist.ReduceOp.MAX),
+        "dense": lambda: dist.broadcast(x.to_sparse(), 0),
+        "one tensor a rank": lambda: dist.group.WORLD.allreduce([x, x]),
+        "can't be reduced": lambda: dist.all_reduce(x.short()),
+        "No backend type": lambda: torch.ops.c10d.barrier(x, dist.group.WORLD.boxed(), [], False, -1),
+    }.items():
+        with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+            call()
+    shorter, unequal = dist.new_group(), dist.new_group()
+    dist.barrier()
     if rank == 0:
-        with contextlib.suppress(cr.MismatchError):  # if the receiver has seen the tag by then
-            dist.send(x, 1, tagged, tag=7)
+        with contextlib.suppress(cr.MismatchError):  # if the receiver has seen the length by then
+            dist.send(x[:3], 1, shorter, tag=7)
     elif rank == 1:
-        with pytest.raises(cr.MismatchError, match="tag=7"):
-            dist.recv(x, 0, tagged, tag=8)
+        with pytest.raises(cr.MismatchError, match=r"send\(float32\[3\], dst=1, tag=7"):
+            dist.recv(x, 0, shorter, tag=7)
     with pytest.raises(cr.MismatchError, match=r"float32\[2\]"):
         dist.all_reduce(torch.ones(rank), group=unequal, async_op=True).wait()
     dist.barrier()
-    for group in (tagged, unequal):
+    for group in (shorter, unequal):
         with contextlib.suppress(cr.MismatchError):
             dist.destroy_process_group(group)
 

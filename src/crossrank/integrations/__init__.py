@@ -1,1 +1,1 @@
-"""The torch.distributed backend."""
+"""Crossrank inside other libraries."""

@@ -1,12 +1,49 @@
 """torch.distributed's forms of the collectives, which take lists and ignore shapes, as calls of ours."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from crossrank import collectives
+from crossrank.collectives.tensors import describe
+from crossrank.errors import MismatchError
+from crossrank.integrations.torch_backend.arguments import Options
 from crossrank.runtime.group import Group
+
+
+def all_reduce(group: Group, x: Tensor, options: Options) -> None:
+    if not x.is_sparse:
+        collectives.all_reduce(options.scaled(x, in_place=True), group, options.op)
+    elif options.op == "sum" and options.factor is None:
+        with torch.inference_mode(x.is_inference()), torch.no_grad():
+            x.copy_(_sparse_sum(group, x.coalesce()))
+    else:
+        raise ValueError("sparse tensors can only be reduced by SUM")
+
+
+def _sparse_sum(group: Group, x: Tensor) -> Tensor:
+    """Every rank adds up all ranks' entries."""
+    indices, values = x.indices().T, x.values()
+    table = collectives.all_gather(torch.tensor([[len(values), x.sparse_dim(), *x.shape]], device=x.device), group)
+    counts, forms = table[:, 0].tolist(), table[:, 1:].tolist()
+    group.check()
+    if any(form != forms[0] for form in forms):
+        calls = (
+            f"all_reduce({describe(x, shape)} with {num_sparse} sparse dimensions)" for num_sparse, *shape in forms
+        )
+        group.internals.health.fail(MismatchError(dict(enumerate(calls))))
+    indices, values = (
+        collectives.all_to_all(torch.cat([part] * group.size), group, [len(part)] * group.size, counts)
+        for part in (indices, values)
+    )
+    group.synchronize()
+    return torch.sparse_coo_tensor(indices.T, values, x.shape, check_invariants=False).coalesce()
+
+
+def reduce(group: Group, x: Tensor, options: Options) -> None:
+    collectives.reduce(options.scaled(x, in_place=group.rank == options.root), group, options.root, options.op)
 
 
 def all_gather_single(group: Group, out: Tensor, x: Tensor) -> None:
@@ -22,17 +59,17 @@ def all_gather(group: Group, outs: list[Tensor], x: Tensor) -> None:
         collectives.broadcast(out, group, root)
 
 
-def reduce_scatter_single(group: Group, out: Tensor, x: Tensor, op: str) -> None:
-    _fill(out, lambda flat: collectives.reduce_scatter(x.reshape(-1), group, op, out=flat))
+def reduce_scatter_single(group: Group, out: Tensor, x: Tensor, options: Options) -> None:
+    _fill(out, lambda flat: collectives.reduce_scatter(options.scaled(x).reshape(-1), group, options.op, out=flat))
 
 
-def reduce_scatter(group: Group, out: Tensor, xs: list[Tensor], op: str) -> None:
+def reduce_scatter(group: Group, out: Tensor, xs: list[Tensor], options: Options) -> None:
     _check_list("input_list", xs, group, out)
     if _are_alike(xs):
-        return reduce_scatter_single(group, out, _pack(xs), op)
+        return reduce_scatter_single(group, out, _pack(xs), options)
     out.copy_(xs[group.rank].view_as(out))
     for root, x in enumerate(xs):
-        collectives.reduce(out if root == group.rank else x, group, root, op)
+        reduce(group, out if root == group.rank else x, replace(options, root=root))
 
 
 def gather(group: Group, outs: list[Tensor], x: Tensor, root: int) -> None:
