@@ -68,6 +68,14 @@ def _has_own_memory(tensor: Tensor) -> bool:
         return False
 
 
+def all_have_strides(*tensors: Tensor | None) -> bool:
+    """PyTorch's guard ends the process on a tensor that has none."""
+    for tensor in tensors:
+        if tensor is not None and (tensor.is_nested or tensor.layout is not torch.strided):
+            return False
+    return True
+
+
 class Addresses(set[int]):
     """Where contiguous tensors of one size have been seen to have their memory.
 

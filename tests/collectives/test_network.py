@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 from support.backends import only_numba, only_triton
-from support.layouts import WITH_NETWORK, hosts_of, laid_out, on_backends
+from support.layouts import WITH_NETWORK, count_sent_bytes, hosts_of, laid_out, on_backends
 from support.numbers import assert_same_bits, awkward
 
 import crossrank as cr
@@ -168,25 +168,31 @@ def test_closing_reports_a_message_that_will_never_be_received(ranks):
     ranks(4, close_with_unwanted_messages)
 
 
-def count_crossings(world):
-    with laid_out(world, "two-hosts") as group:
-        network, sent, x = group.internals.network, [], torch.ones(1 << 16)
-        exchange = network.exchange
-
-        def counting(sends, *rest):
-            sent[-1] += sum(tensor.nbytes for _, tensor in sends)
-            exchange(sends, *rest)
-
-        network.exchange = counting
-        for call in (cr.all_reduce, cr.all_gather, cr.reduce_scatter, lambda *both: cr.broadcast(*both, 0)):
-            sent.append(0)
+def count_crossings(world, layout, dtype, calls):
+    with laid_out(world, layout) as group:
+        sent, x, tensors = count_sent_bytes(group), torch.ones(1 << 17, dtype=dtype), []
+        for call in calls:
             call(x, group)
-        return [nbytes / x.nbytes for nbytes in sent]
+            tensors.append(sum(nbytes for nbytes in sent if nbytes > 1) / x.nbytes), sent.clear()
+        return tensors
+
+
+def crossings(ranks, *arguments):
+    """For each call, the bytes that all ranks send, in tensors."""
+    return [sum(each) for each in zip(*ranks(4, count_crossings, *arguments), strict=True)]
 
 
 @only_numba
 def test_data_crosses_the_network_once(ranks):
-    assert [sum(each) for each in zip(*ranks(4, count_crossings), strict=True)] == [2, 4, 1, 1]
+    calls = cr.all_reduce, cr.all_gather, cr.reduce_scatter, lambda *both: cr.broadcast(*both, 0)
+    assert crossings(ranks, "two-hosts", torch.float32, calls) == [2, 4, 1, 1]
+
+
+@only_numba
+def test_only_partial_sums_cross_wider_than_the_tensor(ranks):
+    calls = cr.reduce_scatter, lambda *both: cr.reduce_scatter(*both, "max")
+    assert crossings(ranks, "two-hosts", torch.bfloat16, calls) == [2, 1]
+    assert crossings(ranks, "uneven-hosts", torch.bfloat16, calls) == [3 / 4 + 2 / 4, 1]
 
 
 def check_tape(world):

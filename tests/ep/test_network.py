@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.backends import only_numba
-from support.layouts import WITH_NETWORK, hosts_of, laid_out, on_backends
+from support.layouts import WITH_NETWORK, count_sent_bytes, hosts_of, laid_out, on_backends
 from support.routing import LAYOUTS, Case, build, same_bits
 
 import crossrank as cr
@@ -20,7 +20,7 @@ def round_trips(world, spread, layouts):
             Case(ep, 3, sizes=[0] * 4).round_trip(hosts=hosts)
 
 
-@on_backends(["shm", *WITH_NETWORK], gpu=["shm", "two-hosts"], names="spread")
+@on_backends(["shm", *WITH_NETWORK], gpu=["shm", "two-hosts"], interpreter=["one-rank-on-net"], names="spread")
 def test_round_trips_equal_the_reference(ranks, backend, spread):
     ranks(4, round_trips, spread, ["padded"] if (backend.name, spread) == ("triton", "shm") else list(LAYOUTS))
 
@@ -50,7 +50,7 @@ def options(world, layout):
             Case(build(group, layout, max_tokens=None), sizes=[40, 0, 3, 17]).round_trip(hosts=hosts)
 
 
-@on_backends(LAYOUTS, gpu=["padded", "ranked"])
+@on_backends(LAYOUTS, gpu=["padded", "ranked"], interpreter=["ranked"])
 def test_pending_cached_quantised_and_old_batches(ranks, layout):
     ranks(4, options, layout)
 
@@ -75,17 +75,20 @@ def test_gradients(ranks, layout):
 
 def bytes_crossing(world):
     with laid_out(world, "two-hosts") as group:
-        ep = build(group, "ranked", num_experts=4, top_k=4, hidden=1024, max_tokens=1)
-        network, sent = group.internals.network, []
-        exchange = network.exchange
-        network.exchange = lambda sends, *rest: (sent.extend(t.nbytes for _, t in sends), exchange(sends, *rest))
-        ep.dispatch(torch.ones(1, 1024, dtype=torch.bfloat16), torch.arange(4)[None])
-        return sum(sent) // 2048
+        ep = build(group, "ranked", num_experts=4, top_k=4, hidden=1024, max_tokens=64)
+        x, sent, rows = torch.ones(1, 1024, dtype=torch.bfloat16), count_sent_bytes(group), []
+        for ids, fp8 in ([0, 1, 2, 3], False), ([0, 1, 2, 3], True), ([group.rank] * 4, False):
+            batch = ep.dispatch(x, torch.tensor([ids]), fp8=fp8)
+            rows.append(sum(sent) // 1024), sent.clear()
+            ep.combine(batch.tokens.to(x.dtype), batch)
+            rows.append(sum(sent) // 1024), sent.clear()
+        return rows
 
 
 @only_numba
 def test_a_token_crosses_the_network_once_a_host(ranks):
-    assert ranks(4, bytes_crossing) == [1] * 4
+    """In KiB: a bfloat16 row out and one float32 sum back, the same with an FP8 row, and nothing for local experts."""
+    assert [sum(each) / 4 for each in zip(*ranks(4, bytes_crossing), strict=True)] == [2, 4, 1, 4, 0, 0]
 
 
 def failures(world):

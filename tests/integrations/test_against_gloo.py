@@ -93,7 +93,7 @@ def objects(rank, size, _):
     dist.scatter_object_list(mine := [None], ["a", "bb", "ccc"], 0)
     got = [None]
     if rank < 2:
-        dist.recv_object_list(got) if rank else dist.send_object_list([[1, 2]], 1)
+        dist.recv_object_list(got, 0) if rank else dist.send_object_list([[1, 2]], 1)
     yield repr((everyone, gathered, news, mine, got))
     dist.monitored_barrier(), dist.monitored_barrier(timeout=datetime.timedelta(seconds=60), wait_all_ranks=True)
 
@@ -132,9 +132,9 @@ def autograd_functions(rank, size, _):
     from torch.distributed import _functional_collectives as functional
     from torch.distributed.nn import functional as differentiable
 
-    x = draw(rank, size, 2).requires_grad_()
-    y = differentiable.all_reduce(x * x) + differentiable.broadcast(x, 1)
-    y = differentiable.all_to_all_single(torch.empty_like(y), y)
+    x, world = draw(rank, size, 2).requires_grad_(), dist.group.WORLD
+    y = differentiable.all_reduce(x * x, group=world) + differentiable.broadcast(x, 1, world)
+    y = differentiable.all_to_all_single(torch.empty_like(y), y, group=world)
     (y * draw(rank, size, 2, seed=1)).sum().backward()
     yield y.detach(), x.grad
     dist.all_reduce(total := functional.all_reduce(draw(rank, 3), "max", dist.group.WORLD))

@@ -40,3 +40,11 @@ def laid_out(group, layout, *, timeout=None, env=None):
 def hosts_of(layout):
     letters = LAYOUTS[layout][0]
     return [[rank for rank, letter in enumerate(letters) if letter == host] for host in dict.fromkeys(letters)]
+
+
+def count_sent_bytes(group):
+    """In a rank: a list that gets the bytes of each piece that it sends over Gloo from now on."""
+    engine, sent = group.internals.network._engine, []
+    post = engine.post
+    engine.post = lambda transfer: (sent.extend(tensor.nbytes for _, tensor, _ in transfer.sends), post(transfer))[1]
+    return sent

@@ -40,6 +40,7 @@ KINDS = {
     "wrapper": Wrapper,
     "fake": lambda x: FakeTensorMode().from_tensor(x),
     "sparse": lambda x: x.to_sparse(),
+    "compressed": lambda x: x.reshape(1, -1).to_sparse_csr(),
     "nested": lambda x: torch.nested.as_nested_tensor(x[None]),
     "batched": _escaped_from_vmap,
     "zero": lambda x: torch._efficientzerotensor(x.shape, dtype=x.dtype, device=x.device),

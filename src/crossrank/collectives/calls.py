@@ -74,6 +74,16 @@ class Transfer:
 Call = AllReduce | Exchange | Transfer
 
 
+def on_addresses(run: Callable[[int, int], None]) -> Plan:
+    """A plan that needs only its tensors' addresses, and that offers `at_addresses` to callers who have those."""
+
+    def plan(x: torch.Tensor, out: torch.Tensor) -> None:
+        run(x.data_ptr(), out.data_ptr())
+
+    vars(plan)["at_addresses"] = run
+    return plan
+
+
 def balance(call: Exchange, rank: int) -> int:
     """A 48-bit checksum. The ranks' values add up to 0 if every piece is as long as its receiver expects."""
 

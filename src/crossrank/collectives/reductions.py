@@ -35,10 +35,10 @@ def all_reduce(
             turn = group.internals.turn
             alike, known, start, _, same_op, same_accum, same_format, same_algorithm = group.internals.latest
             same = op is same_op and accum is same_accum and format is same_format and algorithm is same_algorithm
-            if same := same and alike(x) and (address := x.data_ptr()) in known and not turn.queue:
+            if same := same and (address := x.data_ptr()) in known and not (x.is_nested or turn.queue) and alike(x):
                 me = get_ident()
                 del turn.free
-        except (AttributeError, TypeError):
+        except (AttributeError, TypeError, RuntimeError):
             same = False
         if same:
             try:

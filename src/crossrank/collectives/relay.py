@@ -12,9 +12,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
-from crossrank.collectives.calls import NOTHING, Exchange, Piece, Plan
+from crossrank.collectives.calls import NOTHING, Exchange, Piece, Plan, on_addresses
 from crossrank.runtime.island import Island
 
 NAMES = ("broadcast", "reduce")
@@ -23,16 +22,17 @@ _ALIGNMENT = 16  # bytes: whole elements of every type, and vector accesses
 
 
 def prepare(island: Island, call: Exchange, prepare_step: Callable[[Exchange], Plan]) -> Plan:
-    first, second = map(prepare_step, steps(call, island.rank))
+    first, second = (vars(prepare_step(step))["at_addresses"] for step in steps(call, island.rank))
     share = _shares(call)[island.rank]
 
-    def run(x: Tensor, out: Tensor) -> None:
-        held = torch.empty(share.nbytes, dtype=torch.uint8, device=island.device) if call.rule else out
+    def run(src: int, dst: int) -> None:
+        scratch = torch.empty(share.nbytes, dtype=torch.uint8, device=island.device) if call.rule else None
+        held = dst if scratch is None else scratch.data_ptr()
         with island.health.guard(call.text):  # the steps have one signature, so peers can't tell if one is left out
-            first(x, held)
-            second(held, out)
+            first(src, held)
+            second(held, dst)
 
-    return run
+    return on_addresses(run)
 
 
 def steps(call: Exchange, rank: int) -> tuple[Exchange, Exchange]:

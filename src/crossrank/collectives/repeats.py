@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from crossrank.checks import Addresses
+from crossrank.checks import Addresses, all_have_strides
 from crossrank.collectives import tensors
 from crossrank.collectives.calls import Plan
 from crossrank.runtime.group import Group
@@ -28,6 +28,8 @@ def ran(group: Group, options: Options, x: Any, out: Any) -> bool:
         return False
     try:
         repeat: Repeat = group.internals.plans[options, (x if out is None else out).nbytes]
+        if not all_have_strides(x, out):
+            return False
     except (KeyError, AttributeError, TypeError, RuntimeError):
         return False
     return repeat(x, out)

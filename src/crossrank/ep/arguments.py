@@ -37,6 +37,8 @@ class Arguments:
         num_sent = self._tensor("x", x, (None, settings.hidden), self._dtypes if scales is None else _FP8)[0]
         if settings.max_tokens is not None and num_sent > settings.max_tokens:
             raise ValueError(f"x has {num_sent} tokens, but max_tokens is {settings.max_tokens}")
+        if like is None and (limit := self._traffic.exchange.batch_limit) is not None and num_sent > limit:
+            raise ValueError(f"x has {num_sent} tokens, within batches_up_to({limit})")
         if scales is not None:
             self._tensor("scales", scales, (num_sent, settings.num_scales), _FLOAT32)
         if (ids is None) == (like is None):

@@ -42,9 +42,13 @@ from crossrank.ep.buffers import plan_lanes
 from crossrank.ep.jobs import Combine, Dispatch
 from crossrank.ep.settings import Settings
 from crossrank.runtime.group import Group
+from crossrank.runtime.network.watch import OTHER_BATCH
 
-OTHER_BATCH = "the same call, but for another batch"
 LANE_TAKEN = "on rank {} a replay took the lane that a zero-copy batch or a pending call was holding"
+
+
+class Refused(ValueError):
+    """From a send that has not begun, and so leaves the group usable."""
 
 
 class Totals(NamedTuple):
@@ -62,6 +66,7 @@ class Exchange(abc.ABC):
 
     nbytes: int  # of shared memory, on each rank
     name: str  # the same on every rank, and different for each Exchange of a group
+    batch_limit: int | None = None  # the most tokens that any rank now has, if the caller has said so
 
     def __init__(self, group: Group, settings: Settings, max_tokens: int, totals: Totals) -> None:
         self.group, self.settings, self.max_tokens = group, settings, max_tokens
@@ -118,6 +123,14 @@ class IslandExchange(Exchange):
 
     def view_scales(self, lane: int, shape: tuple[int, ...]) -> Tensor:
         return self._tensor(self.lanes[lane].view_scales, shape, torch.float32)
+
+    @abc.abstractmethod
+    def settle(self) -> None:
+        """Wait until every rank has posted the island's last call, if this one only posted it."""
+
+    @abc.abstractmethod
+    def meet(self, signature: int) -> None:
+        """A call of its own, after which the island's ranks see what each has written."""
 
     def is_direct(self, job: Dispatch) -> bool:
         return job.zero_copy and job.wait and not self.settings.by_expert

@@ -47,3 +47,6 @@ class Combine:
     wait: bool = True
     lane: int = 0
     signature: int = 0
+    # For a relay between islands, whose `out` may be float32.
+    keeps_terms: bool = False  # `out` is [B, K · H], and takes each term as it is
+    first_terms: int = 0  # on the CPU, the address of int32 [B]: each token's first row of `out`, or -1 to skip it

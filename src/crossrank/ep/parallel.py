@@ -1,13 +1,15 @@
 """ExpertParallel: turns a call into a job, and the finished job into its result."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from crossrank.checks import check_count
 from crossrank.ep import gradients, operators
 from crossrank.ep.arguments import Arguments
 from crossrank.ep.batch import Batch, PendingCombine
@@ -48,6 +50,7 @@ class ExpertParallel:
             group.rank, group.size, num_experts=num_experts, hidden=hidden, top_k=top_k, max_tokens=max_tokens,
             mode=mode, dtype=dtype, layout=layout, alignment=alignment, reserve_views=reserve_views,
         )  # fmt: skip
+        self._settings.across_islands = group.internals.network is not None
         self.local_experts = self._settings.placement.experts_of(group.rank)
         self._traffic = Traffic(group, self._settings)
         self._arguments, self._in_turn = Arguments(self._traffic), group.internals.turn.run
@@ -123,6 +126,22 @@ class ExpertParallel:
         rows = self._arguments.results(expert_out, slot_values, out, batch, tracked)
         arguments = expert_out, batch, weights, out, slot_values, rows, tracked, bool(wait)
         return self._combine(*arguments) if compiling else self._in_turn(self._combine, *arguments)
+
+    @contextlib.contextmanager
+    def batches_up_to(self, num_tokens: int) -> Iterator[None]:
+        """Within this block no rank dispatches more tokens, and every rank says the same number.
+
+        Between hosts, CUDA ranks then needn't tell each other their sizes, and may mix graphs with eager calls.
+        """
+        check_count("num_tokens", num_tokens, 0)
+        if self.max_tokens is None:
+            raise ValueError("with max_tokens=None the ranks always exchange their sizes")
+        exchange = self._traffic.exchange
+        before, exchange.batch_limit = exchange.batch_limit, num_tokens
+        try:
+            yield
+        finally:
+            exchange.batch_limit = before
 
     def release_lanes(self) -> None:
         """Finish every pending call and give up every zero-copy view, also those of batches that were dropped."""

@@ -53,8 +53,11 @@ class Routing:
         ids = spots + entries * num_slots
         sent = ids if settings.by_expert else ids + entries * num_slots
         self._starts = 0, 4, 4 + experts, origins, origins + entries, spots, ids, sent
+        # Across islands `sent` is about the batch that this rank relays, and its own tokens' ids follow.
+        self._own_ids = sent + max_entries * num_slots * settings.across_islands
+        self.capacity = 0  # across islands, the tokens that every rank's batch was padded to, if that is known
         if table is None:
-            table = torch.empty(sent + num_sent * num_slots, dtype=torch.int32, device=device)
+            table = torch.empty(self._own_ids + num_sent * num_slots, dtype=torch.int32, device=device)
         self.table = table
         self._addresses: Parts | None = None
 
@@ -63,6 +66,15 @@ class Routing:
             base = self.table.data_ptr()
             self._addresses = Parts._make([base + 4 * start for start in self._starts])
         return self._addresses
+
+    def own_ids_address(self) -> int:
+        return self.addresses().header + 4 * self._own_ids
+
+    def relayed(self, num_tokens: int) -> "Routing":
+        """The same table, as the routing of the batch that this rank dispatches within its island."""
+        within = Routing.__new__(Routing)
+        vars(within).update(vars(self), num_sent=num_tokens, _addresses=self.addresses())
+        return within
 
     def word(self, index: int) -> Tensor:
         return self.table[index]

@@ -53,6 +53,8 @@ class Settings:
         self.num_local, self.most_local = len(self.placement.experts_of(rank)), self.placement.most_on_a_rank
         self.num_scales = -(-hidden // SCALE_GROUP)
         self.by_expert = self.layout != "ranked"
+        self.term_for_each_slot = self.low_latency  # else for each rank
+        self.across_islands = False
         self.description = (
             f"ExpertParallel(num_experts={num_experts}, hidden={hidden}, top_k={top_k}, max_tokens={max_tokens}, "
             f"mode={mode!r}, dtype={dtype}, layout={layout!r}, alignment={alignment}, reserve_views={reserve_views})"
@@ -60,7 +62,7 @@ class Settings:
 
     def num_terms(self, num_slots: int) -> int:
         """The most rows that combine adds for one token: one for each slot, or for each rank."""
-        return num_slots if self.low_latency else min(num_slots, self.size)
+        return num_slots if self.term_for_each_slot else min(num_slots, self.size)
 
     def row_shape(self, max_tokens: int, num_local: int) -> tuple[int, ...]:
         """The leading sizes of the tokens that a rank with `num_local` experts can be sent."""

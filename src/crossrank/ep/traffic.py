@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from crossrank.ep.buffers import NUM_LANES
-from crossrank.ep.exchange import Exchange, Totals
+from crossrank.ep.exchange import Exchange, Refused, Totals
 from crossrank.ep.jobs import Combine, Dispatch
 from crossrank.ep.routing import EXTENT
 from crossrank.ep.settings import Settings
@@ -139,11 +139,10 @@ class Traffic:
         """Leaving a step midway would put this rank's halves out of turn, so it closes the group."""
         try:
             step(job)
-        except BaseException as error:
-            if not (
-                self.group.internals.network and isinstance(error, ValueError)
-            ):  # a capture that was refused up front
-                self.group.internals.health.interrupt(f"{type(job).__name__.lower()}()")
+        except Refused:
+            raise
+        except BaseException:
+            self.group.internals.health.interrupt(f"{type(job).__name__.lower()}()")
             raise
 
     def _sign(self, key: tuple[Any, ...]) -> int:

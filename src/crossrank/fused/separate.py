@@ -158,7 +158,7 @@ def _pieces(group: Group, num_bytes: int) -> tuple[tuple[Piece, ...], tuple[Piec
 def _beside(work: Callable[[], None], group: Group, text: str) -> Iterator[None]:
     """Do `work` while the block runs. Peers wait for the chunks to come, so an exception closes the group."""
     assert group.internals.network is not None
-    group.internals.network.refuse_capture(text)
+    group.internals.network.check_capture(text)
     with group.internals.health.guard(text):
         if group.device.type == "cuda":
             main, side = torch.cuda.current_stream(group.device), _side_stream(group.device)

@@ -54,7 +54,7 @@ class Internals:
         self.turn = Turn(self.health.check)
         self.send_turns, self.receive_turns = ([Turn(self.health.check) for _ in range(size)] for _ in range(2))
         self._synchronizing: list[None] = []  # one for each thread
-        self.capturable = self.network is None
+        self.capturable = self.network is None or self.network.capturable
         self.plans: dict[Any, Any] = {}  # prepared calls, by their arguments
         self.latest: Any = None  # see `collectives.repeats`
         self.state: dict[Any, Any] = {}  # whatever upper layers keep for as long as the group lives
@@ -99,7 +99,8 @@ class Internals:
             raise ValueError(f"{call} waits for the host, so it can't be captured in a CUDA graph")
         if self.network:
             self.network.agree(call)
-        self.island.link.barrier(self.island.sign(call))
+        else:
+            self.island.link.barrier(self.island.sign(call))
         self.synchronize()
 
     def gather(self, value: Any, call: str) -> list[Any]:

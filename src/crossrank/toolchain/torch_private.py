@@ -84,8 +84,13 @@ def gloo_options(device: object, timeout: datetime.timedelta) -> Any:
 
 def nccl_options(timeout: datetime.timedelta) -> Any:
     options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
+    options._timeout, options.config.blocking = timeout, 1
     return options
+
+
+def nccl_communicator(backend: Any) -> int:
+    """NCCL's own handle, for the current device."""
+    return int(backend._comm_ptr())
 
 
 def coalesced(backend: Any, post: Callable[[], None]) -> Any:

@@ -18,6 +18,7 @@ from support.ranks import fresh_group
 
 import crossrank as cr
 from crossrank.runtime.connect.control import Control
+from crossrank.runtime.network.steps import Mark
 from crossrank.toolchain import target
 
 pytestmark = pytest.mark.fault
@@ -239,10 +240,14 @@ def test_a_stalled_rank_is_named_with_the_call(backend, layout, how):
     assert not disposable.attempt(backend, 4, stall, layout, how)[1]
 
 
+def only_begin_an_all_reduce(group):
+    group.internals.network.mark(Mark(group.internals.island.sign("all_reduce(float32[8], op=sum, accum=float32)")))
+
+
 def stop_while_data_moves(world):
     pids, group = world.internals.control.gather(os.getpid(), "pids"), laid_out(world, "net", timeout=1.5)
     if group.rank == 2:
-        group.internals.network.agree("all_reduce(float32[8], op=sum, accum=float32)")
+        only_begin_an_all_reduce(group)
         os.kill(os.getpid(), signal.SIGSTOP)
         return
     with contextlib.ExitStack() as stack:
@@ -264,7 +269,7 @@ def interrupt(world, layout, call):
     group = laid_out(world, layout)
     warm(group)
     if group.rank == 1 and call == "in Gloo":
-        group.internals.network.agree("all_reduce(float32[8], op=sum, accum=float32)")
+        only_begin_an_all_reduce(group)
     if group.rank == 0:
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         with raises_promptly(KeyboardInterrupt, group, 0.2):

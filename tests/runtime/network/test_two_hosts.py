@@ -104,17 +104,17 @@ def test_the_interface_is_the_way_to_the_other_host_unless_one_is_named(hosts):
 def cut_the_link(world, hosts, when):
     group, x = join(world, hosts, timeout=4), torch.zeros(1 << 22)
     cr.all_reduce(x, group)
-    exchange = group.internals.network.exchange
+    post = group.internals.network._engine.post
 
     def cut(*arguments):
         ip("-n", hosts[1], "link", "set", "wire", "down")
-        return arguments and exchange(*arguments)
+        return arguments and post(*arguments)
 
     world.internals.control.gather(None, "the first call")
     if group.rank == 3 and when == "between calls":
         cut()
     elif group.rank == 3:
-        group.internals.network.exchange = cut
+        group.internals.network._engine.post = cut
     world.internals.control.gather(None, "the cut")
     start = time.monotonic()
     with pytest.raises(cr.PeerLostError, match="lost its connection") as caught:

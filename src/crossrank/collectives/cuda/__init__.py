@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from crossrank.collectives import choice, relay
-from crossrank.collectives.calls import AllReduce, Exchange, Message, Plan, Transfer, balance
+from crossrank.collectives.calls import AllReduce, Exchange, Message, Plan, Transfer, balance, on_addresses
 from crossrank.collectives.cuda import grids
 from crossrank.collectives.cuda.allpair_packet import allpair_packet
 from crossrank.collectives.cuda.exchange import exchange
@@ -32,7 +32,7 @@ def prepare_all_reduce(island: Island, call: AllReduce) -> Plan:
     algorithm = call.algorithm or choice.on_cuda(call.nbytes, _link(island))
     if algorithm in _PACKET_KERNELS:
         return _by_packets(island, call, algorithm)
-    link, nbytes, signature, blank = _link(island), call.nbytes, island.sign(call.text), _blank(call.dtype, call.rule)
+    link, nbytes, signature, blank = _link(island), call.nbytes, island.sign(call.text), blank_of(call.dtype, call.rule)
     grid = grids.for_stages(-(-nbytes // island.size), island.size, link.num_blocks)
     like = torch.empty(0, device=link.device)
     constants = {"PULL": call.algorithm == "rsag_zero_copy", "SIZE": island.size, "RULE": call.rule.code}
@@ -48,12 +48,12 @@ def prepare_all_reduce(island: Island, call: AllReduce) -> Plan:
         else:
             link.run(staged(low_bits), signature, src, dst, nbytes, blank)
 
-    return _on_tensors(run)
+    return on_addresses(run)
 
 
 def _by_packets(island: Island, call: AllReduce, algorithm: str) -> Plan:
     """A message too long for the packets' scratch takes several launches."""
-    link, nbytes, signature, blank = _link(island), call.nbytes, island.sign(call.text), _blank(call.dtype, call.rule)
+    link, nbytes, signature, blank = _link(island), call.nbytes, island.sign(call.text), blank_of(call.dtype, call.rule)
     two_shots = algorithm == "packet"
     grid = grids.for_packets(nbytes, island.size if two_shots else 1, link.num_blocks, link.multiprocessors)
     unit = grid.block * 8 * (island.size if two_shots else 1)
@@ -71,11 +71,11 @@ def _by_packets(island: Island, call: AllReduce, algorithm: str) -> Plan:
         with link.health.guard(call.text):
             run(src, dst)
 
-    return _on_tensors(run if len(chunks) == 1 else guarded)
+    return on_addresses(run if len(chunks) == 1 else guarded)
 
 
 def prepare_exchange(island: Island, call: Exchange) -> Plan:
-    prepare_step = functools.partial(_in_one_step, island, _blank(call.dtype, call.rule))
+    prepare_step = functools.partial(_in_one_step, island, blank_of(call.dtype, call.rule))
     if call.name in relay.NAMES and island.size > 2 and (call.longest or 0) > choice.thresholds(_link(island)).relay:
         return relay.prepare(island, call, prepare_step)
     return prepare_step(call)
@@ -84,7 +84,7 @@ def prepare_exchange(island: Island, call: Exchange) -> Plan:
 def _in_one_step(island: Island, blank: int, call: Exchange) -> Plan:
     link, signature = _link(island), island.sign(call.text)
     if call.longest == 0:
-        return lambda x, out: link.barrier(signature)
+        return on_addresses(lambda src, dst: link.barrier(signature))
     if call.longest is None:
         grid = grids.for_stages(1 << 40, island.size, link.num_blocks)
         counts = max(piece.nbytes for piece in call.sends), balance(call, island.rank), island.sign(call.detail)
@@ -98,7 +98,7 @@ def _in_one_step(island: Island, blank: int, call: Exchange) -> Plan:
     def run(src: int, dst: int) -> None:
         link.run(launch((src | dst | bits) & 15), signature, src, dst, *arguments)
 
-    return _on_tensors(run)
+    return on_addresses(run)
 
 
 def prepare_transfer(island: Island, call: Transfer) -> Plan:
@@ -115,21 +115,13 @@ def prepare_transfer(island: Island, call: Transfer) -> Plan:
     for low_bits in (0, 4, 1):  # a receive may be waiting when its send first runs
         link.load(launch(low_bits), 0, 0, 0, 0, send, receive)
     orders = [link.message_order(message.peer, message is call.send) for message in messages]
-    bits, blank = messages[0].nbytes | messages[-1].nbytes, _blank(call.dtype, None)
+    bits, blank = messages[0].nbytes | messages[-1].nbytes, blank_of(call.dtype, None)
 
     def run(src: int, dst: int) -> None:
         stream, *_ = [order.next() for order in orders]
         link.start(stream, launch((src | dst | bits) & 15), receive[1] or send[1], src, dst, blank, send, receive)
 
-    return _on_tensors(run)
-
-
-def _on_tensors(at_addresses: Callable[[int, int], None]) -> Plan:
-    def plan(x: Tensor, out: Tensor) -> None:
-        at_addresses(x.data_ptr(), out.data_ptr())
-
-    plan.at_addresses = at_addresses  # type: ignore[attr-defined]
-    return plan
+    return on_addresses(run)
 
 
 def _copy(x: Tensor, out: Tensor) -> None:
@@ -145,7 +137,7 @@ def _launches(kernel: Any, grid: grids.Grid, **constants: Any) -> Callable[[int]
     return [by_grain[1 if bits % 4 else 4 if bits else 16] for bits in range(16)].__getitem__
 
 
-def _blank(dtype: torch.dtype, rule: Rule | None) -> int:
+def blank_of(dtype: torch.dtype, rule: Rule | None) -> int:
     """The word that a failed call writes: NaN if the type has one, else 0."""
     if dtype in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz) or (rule and rule.src is E4M3FNUZ):
         return int.from_bytes(b"\x80" * 8, signed=True)

@@ -30,7 +30,7 @@ def transfer(group: Group, call: Transfer) -> Plan:
     text = " and ".join(lane.describe(contents) for lane, contents, _ in remote)
 
     def run(x: Tensor, out: Tensor) -> None:
-        network.refuse_capture(text)
+        network.check_capture(text, waits_for_host=True)
         try:
             with island.health.guard(text):
                 for lane, contents, is_output in remote:

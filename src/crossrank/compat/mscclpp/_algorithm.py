@@ -7,9 +7,9 @@ import operator
 import torch
 
 from crossrank import collectives
-from crossrank.compat._memory import bytes_at
 from crossrank.compat.mscclpp._group import Communicator
 from crossrank.numerics import formats
+from crossrank.runtime.memory.bare import bytes_at
 
 _PREFIX = "default_allreduce_"
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from crossrank.collectives import all_reduce
-from crossrank.compat._memory import bytes_at
 from crossrank.compat.nccl_ep import _types as t
 from crossrank.ep import Batch, ExpertParallel
 from crossrank.ep.placement import Placement
 from crossrank.runtime.group import Group
+from crossrank.runtime.memory.bare import bytes_at
 
 Tagged = dict[int, Tensor]
 

@@ -9,7 +9,7 @@ from crossrank.ep.exchange import LANE_TAKEN, IslandExchange, Totals
 from crossrank.ep.jobs import Combine, Dispatch
 from crossrank.ep.settings import Settings
 from crossrank.errors import RoutingError
-from crossrank.numerics.pointers import tagged
+from crossrank.numerics.pointers import tag, tagged
 from crossrank.runtime.cpu import signals
 from crossrank.runtime.group import Group
 from crossrank.toolchain.cpu import tape, threads
@@ -38,7 +38,7 @@ class DeviceExchange(IslandExchange):
         if job.quantize:
             threads.run(tokens.stage_as_fp8, num_parts, lane, tagged(job.x), routing.num_sent, job.round_scales)
         elif not self.is_direct(job):
-            threads.run(tokens.stage, num_parts, lane, address(job.x), address(job.scales), routing.num_sent)
+            threads.run(tokens.stage, num_parts, lane, address(job.x), address(job.scales), *shape, parts.sent)
         tape.run(context.post, lane, job.signature)
 
     def receive_routing(self, job: Dispatch) -> None:
@@ -88,7 +88,14 @@ class DeviceExchange(IslandExchange):
         threads.run(
             combine.add_terms, self._num_parts(job), lane, parts.sent, routing.num_sent, routing.num_slots,
             address(job.weights), tagged(job.out), address(job.out_values), job.holds_view,
+            tag(0, self.settings.dtype), job.first_terms, job.keeps_terms,
         )  # fmt: skip
+
+    def settle(self) -> None:
+        signals.settle(self._link)
+
+    def meet(self, signature: int) -> None:
+        signals.barrier(self._link, signature)
 
     def _num_parts(self, job: Dispatch | Combine) -> int:
         """The rows that arrive aren't known on the host. Ranks mostly get about as many as they send."""

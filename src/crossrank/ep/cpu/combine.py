@@ -13,7 +13,7 @@ from crossrank.toolchain.cpu.simd import LANES
 
 
 @jit
-def _add(out: Any, hidden: int, rows: Any, weights: Any, count: int) -> None:
+def add_rows(out: Any, hidden: int, rows: Any, weights: Any, count: int) -> None:
     """out = Σ weights[i] · the row at the tagged address rows[i], in order. Each product is rounded first."""
     whole = hidden - hidden % (4 * LANES)
     for i in range(0, whole, 4 * LANES):
@@ -86,19 +86,23 @@ def send(
                 rows[count] = y_ptr + (spots[slot] * lane[c.ROW_BYTES] << 2)
                 weights[count] = float32s(weights_ptr)[spots[slot]] if weights_ptr else 1.0
                 count += 1
-        _add(inbox + term * hidden, hidden, rows, weights, count)
+        add_rows(inbox + term * hidden, hidden, rows, weights, count)
 
 
 @jit
 def add_terms(
     part: int, num_parts: int, lane_ptr: int, sent_ptr: int, num_tokens: int, num_slots: int,
     weights_ptr: int, out_ptr: int, values_ptr: int, holds_view: bool,
+    kind: int, first_terms_ptr: int, keeps_terms: bool,
 ) -> None:  # fmt: skip
+    """`kind` tags the terms' addresses. The last two are those of the job."""
     lane, sent = int64s(lane_ptr), int32s(sent_ptr)
     half, num_terms, row_bytes = c.half(lane, lane[c.RANK]), c.num_terms(lane, num_slots), lane[c.ROW_BYTES]
     rows, weights = int64s(stack_words()), float32s(stack_words())
     for token in range(num_tokens * part // num_parts, num_tokens * (part + 1) // num_parts):
-        first, count = token * num_slots, 0
+        first, count, target = token * num_slots, 0, int32s(first_terms_ptr)[token] if first_terms_ptr else token
+        if target < 0:
+            continue
         for slot in range(first, first + num_slots if values_ptr else 0):
             float32s(values_ptr)[slot] = float32s(half + lane[c.SLOT_VALUES])[slot] if sent[slot] & SLOT_FILLED else 0.0
         if not out_ptr:
@@ -110,7 +114,12 @@ def add_terms(
                     row = half + lane[c.ROWS] + (token * num_terms + term) * row_bytes
                 else:
                     row = signals.window(lane[c.LINK], place & 63) + lane[c.VIEW] + (place >> 6) * row_bytes
-                rows[count] = row << 2 | out_ptr & 3
+                rows[count] = row << 2 | kind
                 weights[count] = float32s(weights_ptr)[first + term] if weights_ptr else 1.0
                 count += 1
-        _add(floats(out_ptr) + token * lane[c.HIDDEN], lane[c.HIDDEN], rows, weights, count)
+        out, hidden = floats(out_ptr) + target * lane[c.HIDDEN], lane[c.HIDDEN]
+        if keeps_terms or count == 1 and first_terms_ptr and out_ptr & 3 == kind:
+            for term in range(count):
+                copy(out + term * hidden, floats(rows[term]), hidden)
+        else:
+            add_rows(out, hidden, rows, weights, count)

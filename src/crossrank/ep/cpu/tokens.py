@@ -16,7 +16,7 @@ from crossrank.toolchain.cpu.simd import LANES
 
 
 @jit
-def _quantize(x: Any, hidden: int, round_scales: bool, codes_ptr: int, scales_ptr: int) -> None:
+def quantize_row(x: Any, hidden: int, round_scales: bool, codes_ptr: int, scales_ptr: int) -> None:
     for group in range((hidden + SCALE_GROUP - 1) // SCALE_GROUP):
         start, end = group * SCALE_GROUP, min(hidden, (group + 1) * SCALE_GROUP)
         largest, total = simd.splat(1e-4), simd.splat(0.0)
@@ -45,11 +45,24 @@ def _copy_row(lane: Any, dst: int, dst_scales: int, dst_row: int, src: int, src_
 
 
 @jit
-def stage(part: int, num_parts: int, lane_ptr: int, x_ptr: int, scales_ptr: int, num_tokens: int) -> None:
+def stage(
+    part: int,
+    num_parts: int,
+    lane_ptr: int,
+    x_ptr: int,
+    scales_ptr: int,
+    num_tokens: int,
+    num_slots: int,
+    sent_ptr: int,
+) -> None:
+    """A token without an expert is left out: most of a relay's batch may be padding."""
     lane = int64s(lane_ptr)
     half = c.half(lane, lane[c.RANK])
     for token in range(num_tokens * part // num_parts, num_tokens * (part + 1) // num_parts):
-        _copy_row(lane, half + lane[c.ROWS], half + lane[c.SCALES], token, x_ptr, scales_ptr, token)
+        for slot in range(token * num_slots, (token + 1) * num_slots):
+            if int32s(sent_ptr)[slot]:
+                _copy_row(lane, half + lane[c.ROWS], half + lane[c.SCALES], token, x_ptr, scales_ptr, token)
+                break
 
 
 @jit
@@ -58,7 +71,7 @@ def stage_as_fp8(part: int, num_parts: int, lane_ptr: int, x_ptr: int, num_token
     half, hidden = c.half(lane, lane[c.RANK]), lane[c.HIDDEN]
     for token in range(num_tokens * part // num_parts, num_tokens * (part + 1) // num_parts):
         codes, scales = half + lane[c.ROWS] + token * hidden, half + lane[c.SCALES] + token * 4 * lane[c.NUM_SCALES]
-        _quantize(floats(x_ptr) + token * hidden, hidden, round_scales, codes, scales)
+        quantize_row(floats(x_ptr) + token * hidden, hidden, round_scales, codes, scales)
 
 
 @jit

@@ -59,7 +59,7 @@ class DeviceExchange(IslandExchange):
         if self.is_direct(job):
             x = job.x.data_ptr()
             launch = self._launches.deliver(routing.num_sent, routing.num_slots, job.x.dtype, x % 16 == 0, job.quantize)
-            self._link.run(self._launches.meet, job.signature, (_NOTHING,))
+            self.meet(job.signature)
             self._run(launch, job, x, _address(job.scales), routing.num_sent, int(job.round_scales))
             self._link.run(self._launches.spoiling_meet, job.signature, outputs)
         else:
@@ -83,15 +83,24 @@ class DeviceExchange(IslandExchange):
         is_near = self._link.interconnect is Interconnect.SAME_GPU
         fence = job.values is not None or not (self.is_in_place(job) and is_near)
         kind = job.wait, job.holds_view, job.weights is not None, fence
-        launch, enters = self._launches.add(routing.num_sent, routing.num_slots, out % 16 == 0, *kind)
+        # Terms that are kept are as many sums of one term each.
+        shape = (routing.num_sent * routing.num_slots, 1) if job.keeps_terms else (routing.num_sent, routing.num_slots)
+        is_wide = job.out is not None and job.out.dtype != self.settings.dtype
+        launch, enters = self._launches.add(*shape, out % 16 == 0, is_wide, *kind)
         if not job.wait:
             self._link.settle()
         elif not enters:
-            self._link.run(self._launches.meet, job.signature, (_NOTHING,))
+            self.meet(job.signature)
         self._run(
-            launch, job, _address(job.weights), out, _address(job.out_values), routing.num_sent,
+            launch, job, _address(job.weights), out, _address(job.out_values), shape[0],
             *self._limit(job), self.other_batch, self._taken, (_NOTHING, _span(job.out), _span(job.out_values)),
         )  # fmt: skip
+
+    def settle(self) -> None:
+        self._link.settle()
+
+    def meet(self, signature: int) -> None:
+        self._link.run(self._launches.meet, signature, (_NOTHING,))
 
     def _limit(self, job: Dispatch | Combine) -> tuple[int, int]:
         """The rows that a job's tensor has, and the signature of the message for needing more."""

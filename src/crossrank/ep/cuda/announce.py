@@ -103,8 +103,8 @@ def _list_tokens(
             goes, heads, present = tl.max(local, 1) >= 0, tokens * 64, filled
         else:
             peers = tl.reduce_or(tl.where(filled, tl.full([], 1, tl.int64) << (homes & 63), 0), 1)
-            goes, present = peers >> peer & 1 != 0, slots < _count_bits(peers)[:, None]
-            heads = tokens * 64 + _count_bits(peers & (tl.full([], 1, tl.int64) << peer) - 1)
+            goes, present = peers >> peer & 1 != 0, slots < count_bits(peers)[:, None]
+            heads = tokens * 64 + count_bits(peers & (tl.full([], 1, tl.int64) << peer) - 1)
         entries = first + count + tl.cumsum(goes.to(tl.int32), 0) - 1
         tl.store(int32s(half + lane.heads) + entries, heads, goes)
         tl.store(int32s(half + lane.experts) + entries[:, None] * SLOTS + slots, local, goes[:, None] & exists)
@@ -118,7 +118,7 @@ def _list_tokens(
 
 
 @device_function
-def _count_bits(bits):
+def count_bits(bits):
     bits -= bits >> 1 & 0x5555555555555555
     bits = (bits & 0x3333333333333333) + (bits >> 2 & 0x3333333333333333)
     return ((bits + (bits >> 4) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56).to(tl.int32)

@@ -113,9 +113,8 @@ def add_kernel(
             total = tl.full([F.block], 0, tl.float32)
             for term in tl.static_range(tl.constexpr(F.terms)):
                 total += factors[term] * widen(rows[term]) if F.weighted else widen(rows[term])
-            tl.store(
-                elements(out, F.dtype, F.aligned) + token * F.width + columns, narrow(total, F.dtype), columns < F.width
-            )
+            result = total if F.is_wide else narrow(total, F.dtype)
+            tl.store(elements(out, result.dtype, F.aligned) + token * F.width + columns, result, columns < F.width)
         if values != 0:
             _take_values(values, half + lane.slot_values, sent_ptr, num_tokens * F.slots)
         if tl.program_id(0) == 0:

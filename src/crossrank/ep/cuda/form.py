@@ -39,3 +39,4 @@ class Form(Constants):
     fence: bool = False
     holds_view: bool = False
     weighted: bool = False
+    is_wide: bool = False  # whether sums stay float32

@@ -13,7 +13,7 @@ from crossrank.ep.settings import Settings
 from crossrank.kernels.cuda import early_start
 from crossrank.toolchain.cuda.launch import Launch
 
-_IDS = {None: None, torch.int32: tl.int32, torch.int64: tl.int64}
+ID_TYPES = {None: None, torch.int32: tl.int32, torch.int64: tl.int64}
 _MOST_KEPT = 512
 
 
@@ -42,7 +42,7 @@ class Launches:
         num_copiers = min(triton.cdiv(work, rows["block"]) + 1, tiles.most_blocks(self._link, 64 // tile.warps))
         launch = self._launch(
             announce.announce_kernel, num_routers + num_copiers + 1, tile.warps,
-            id_dtype=_IDS[ids], slots=num_slots, low_latency=settings.low_latency, by_expert=settings.by_expert,
+            id_dtype=ID_TYPES[ids], slots=num_slots, low_latency=settings.low_latency, by_expert=settings.by_expert,
             token_tile=tile.slots // triton.next_power_of_2(num_slots), expert_tile=tile.experts, slot_tile=tile.slots,
             stage=stage, num_scales=settings.num_scales, **rows,
         )  # fmt: skip
@@ -74,12 +74,21 @@ class Launches:
         return self._over_entries(combine.send_kernel, "send", num_tokens, constants)
 
     def add(
-        self, num_tokens: int, num_slots: int, aligned: bool, waits: bool, holds_view: bool, weighted: bool, fence: bool
+        self,
+        num_tokens: int,
+        num_slots: int,
+        aligned: bool,
+        is_wide: bool,
+        waits: bool,
+        holds_view: bool,
+        weighted: bool,
+        fence: bool,
     ) -> tuple[Launch, bool]:
         """Also returns whether it makes the call itself, as a grid within this rank's share of the GPU may."""
         rows = self._floats("add", aligned)
         enters = waits and num_tokens * triton.cdiv(rows["width"], rows["block"]) <= self._link.num_blocks
         kind = {"enters": enters, "fence": enters and fence, "holds_view": holds_view, "weighted": weighted}
+        kind |= {"is_wide": is_wide}
         return self._over_rows(
             combine.add_kernel, "add", num_tokens, {**kind, **self._slots(num_slots), **rows}
         ), enters

@@ -35,12 +35,12 @@ def fetch_kernel(link, signature, lane, routing, tokens, scales, zero_copy, outp
             for slot in tl.static_range(tl.constexpr(F.slots if F.by_expert else 1)):
                 rows += (tl.load(int32s(routing.spots) + entry * F.slots + slot) if F.by_expert else entry,)
             half, token = c.half(call, lane, origin & 63, turn), origin >> 6
-            piece = _read(
+            piece = read_piece(
                 half + lane.rows, half + lane.scales, token, block, F.dtype, F.width, F.aligned, F.block, F.num_scales
             )
             for slot in tl.static_range(len(rows)):
                 if rows[slot] >= 0:
-                    _write(tokens, scales, rows[slot], piece, F.width, F.aligned, F.num_scales)
+                    write_piece(tokens, scales, rows[slot], piece, F.width, F.aligned, F.num_scales)
     else:
         c.spoil(outputs)
 
@@ -59,15 +59,15 @@ def deliver_kernel(link, signature, lane, routing, x, scales, num_tokens, round_
             present = tl.load(int32s(routing.sent) + token * F.slots + term) & words.TERM_PRESENT != 0
             places += (tl.where(present, tl.load(places_ptr + token * F.terms + term), -1),)
         if F.quantize:
-            piece = _read_as_fp8(
+            piece = read_piece_as_fp8(
                 x, token, block, round_scales, F.dtype, F.width, F.aligned, F.block // grouped.SCALE_GROUP
             )
         else:
-            piece = _read(x, scales, token, block, F.dtype, F.width, F.aligned, F.block, F.num_scales)
+            piece = read_piece(x, scales, token, block, F.dtype, F.width, F.aligned, F.block, F.num_scales)
         for term in tl.static_range(tl.constexpr(F.terms)):
             if places[term] >= 0:
                 window, row = signals.window(call, places[term] & 63), places[term] >> 6
-                _write(window + lane.view, window + lane.view_scales, row, piece, F.width, F.aligned, F.num_scales)
+                write_piece(window + lane.view, window + lane.view_scales, row, piece, F.width, F.aligned, F.num_scales)
 
 
 @device_function
@@ -84,7 +84,7 @@ def quantize(groups, round_scales):
 
 
 @device_function
-def _read(
+def read_piece(
     rows, scales, row, block,
     DTYPE: tl.constexpr, WIDTH: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr, NUM_SCALES: tl.constexpr,
 ):  # fmt: skip
@@ -99,7 +99,7 @@ def _read(
 
 
 @device_function
-def _read_as_fp8(
+def read_piece_as_fp8(
     rows, row, block, round_scales,
     DTYPE: tl.constexpr, WIDTH: tl.constexpr, ALIGNED: tl.constexpr, GROUPS: tl.constexpr,
 ):  # fmt: skip
@@ -111,7 +111,7 @@ def _read_as_fp8(
 
 
 @device_function
-def _write(rows, scales, row, piece, WIDTH: tl.constexpr, ALIGNED: tl.constexpr, NUM_SCALES: tl.constexpr):
+def write_piece(rows, scales, row, piece, WIDTH: tl.constexpr, ALIGNED: tl.constexpr, NUM_SCALES: tl.constexpr):
     row = tl.cast(row, tl.int64)
     tl.store(elements(rows, piece[1].dtype, ALIGNED) + row * WIDTH + piece[0], piece[1], piece[0] < WIDTH)
     if NUM_SCALES > 0:

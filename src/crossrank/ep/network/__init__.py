@@ -1,199 +1,185 @@
-"""Dispatch and combine for a group of several islands. The host routes, and rows travel by all-to-all.
+"""Dispatch and combine for a group of several islands: one step over the network, and an exchange within each island.
 
-A send agrees on the call and moves all the data, so it waits for the peers. The receive puts the rows in place.
+    dispatch   pack     A source writes its batch once for each island, with the ids of that island's experts alone:
+                        into its relay's memory on its own island, and into its own for the others.
+               step     The island meets, and the network takes each batch to its relay.
+               within   The relays dispatch what they hold.
+    combine    within   The relays collect their tokens' terms, and in high-throughput mode add them.
+               step     The island meets, and the network takes the terms to their sources.
+               add      A source adds what came, and what it reads from its relay on its own island.
+
+The memory is free again because a relay has copied its batch away before it posts the dispatch within, which the
+sources see before they pack the next; and a source has added its terms before it posts the next combine within.
+For that a combine does all its work when it is sent.
 """
 
 import functools
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from crossrank.collectives import all_gather
 from crossrank.ep.buffers import NUM_LANES
-from crossrank.ep.exchange import OTHER_BATCH, Exchange, Totals
+from crossrank.ep.exchange import Exchange, Refused, Totals
 from crossrank.ep.jobs import Combine, Dispatch
-from crossrank.ep.network import sums
-from crossrank.ep.network.routes import Routes, index, pick
-from crossrank.ep.routing import EXTENT, NUM_ENTRIES, NUM_TOKENS, SERIAL, Routing
+from crossrank.ep.network.geography import Geography
+from crossrank.ep.network.trips import Trips
 from crossrank.ep.settings import Settings
-from crossrank.errors import MismatchError, RoutingError
-from crossrank.kernels.grouped.reference import SCALE_GROUP
-from crossrank.numerics.fp8 import encode_fp8
+from crossrank.runtime import devices
 from crossrank.runtime.group import Group
+from crossrank.runtime.network.steps import Mark
+from crossrank.toolchain import target
 from crossrank.toolchain.cpu import tape
 
-_KEPT_ROUTES = 4  # an older batch's are worked out again
+_MOST_TRIPS = 256
+_NEGLIGIBLE_BYTES = 64 << 10  # of padding, which costs less than agreeing on a smaller capacity
 
 
-def _on_host(method: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-    """A step that a tape replays as a whole, and that closes the group if it fails midway."""
-
-    def run(exchange: "NetworkExchange", job: Dispatch | Combine) -> None:
-        call = exchange.describe(job)
-        exchange.network.refuse_capture(call)
-        with exchange.group.internals.health.guard(call), torch.inference_mode():
-            method(exchange, job)
-
-    return functools.wraps(method)(lambda exchange, job: tape.call(run, exchange, job))
+def _as_a_whole(method: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    """How much crosses depends on the routing, so a tape can't replay the launches alone."""
+    return functools.wraps(method)(lambda exchange, job: tape.call(method, exchange, job))
 
 
 class NetworkExchange(Exchange):
-    """A routing's `sent` holds this rank's own ids, from which the ranks can always rebuild a batch's routes."""
-
     def __init__(self, group: Group, settings: Settings, max_tokens: int, totals: Totals) -> None:
-        assert group.internals.network is not None
         super().__init__(group, settings, max_tokens, totals)
-        self.network = group.internals.network
-        self.network.agree(settings.description)
-        self._serials = group.internals.state.setdefault(NetworkExchange, itertools.count(1))
-        self.nbytes, self.name = 0, f"exchange {next(self._serials)} across islands"
-        settings.check_indexable(max_tokens, self.nbytes)
-        self._routes: dict[int, Routes] = {}  # by serial
-        self._calls: dict[int, str] = {}  # by signature
-        self._views: dict[tuple[int, str], Tensor] = {}
-        self._arrived: list[Any] = [None] * NUM_LANES
+        internals = group.internals
+        assert internals.network is not None
+        self._network, self._island = internals.network, internals.island
+        self._geography = geography = Geography(internals.topology, settings, max_tokens)
+        self._within = target.implementation("crossrank.ep", group.device).DeviceExchange(
+            group, geography.settings_within(), geography.most_relayed, totals
+        )
+        self._region = region = internals.allocate(geography.nbytes, settings.description)
+        self._base, self.nbytes = region.address(), self._within.nbytes + geography.nbytes
+        self.name = f"exchange {next(internals.state.setdefault(NetworkExchange, itertools.count(1)))} across islands"
+        trips = Trips(self._network, geography, settings, region.tensor())
+        self._outward, self._homeward = map(functools.lru_cache(_MOST_TRIPS), (trips.outward, trips.homeward))
+        islands = geography.island_table(region.address(0), self._island.heap.stride)
+        self._ends = target.implementation(__name__, group.device).Ends(self, geography, trips, islands)
+        padding = max_tokens * settings.top_k * settings.hidden * settings.dtype.itemsize
+        self._always_full = not self._ends.sends_padding or padding <= _NEGLIGIBLE_BYTES
+        self._agreed: dict[int, int] = {}  # for each of this rank's batch sizes, the capacity that it last had
+        self._marks: dict[tuple[int, int | None], tuple[Mark, str]] = {}
+        self._pending: list[Any] = [None] * NUM_LANES
 
     def view(self, lane: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return self._view((lane, "tokens"), self.settings.hidden * self.settings.dtype.itemsize, shape, dtype)
+        return self._within.view(lane, shape, dtype)
 
     def view_scales(self, lane: int, shape: tuple[int, ...]) -> Tensor:
-        return self._view((lane, "scales"), self.settings.num_scales * 4, shape, torch.float32)
+        return self._within.view_scales(lane, shape)
 
-    def describe(self, job: Dispatch | Combine) -> str:
-        if job.signature not in self._calls:
-            self._calls[job.signature] = self.group.internals.health.block.describe(
-                self.group.internals.island.rank, job.signature
-            )
-        return self._calls[job.signature]
-
-    @_on_host
+    @_as_a_whole
     def send_dispatch(self, job: Dispatch) -> None:
-        routes = self._recall(job) if job.ids is None else self._route(job, job.ids)
-        if job.kept_weights is not None and job.weights is not None:
-            job.kept_weights.copy_(job.weights)
-        x, scales = _quantize(job.x, job.round_scales) if job.quantize else (job.x, job.scales)
-        # A token's row on the wire: its values, then any scales and weights.
-        parts = [x, scales, None if job.token_weights is None else job.weights]
-        fields = [x.new_empty(len(x), 0, dtype=torch.uint8) if part is None else _viewed(part) for part in parts]
-        rows = torch.cat(fields, 1) if sum(part is not None for part in parts) > 1 else fields[0]
-        rows, places = routes.to_relays.carry(rows, routes.host_tokens[routes.to_relays.sent] - routes.first)
-        rows, places = routes.to_holders.carry(rows, places[routes.relayed])
-        self._arrived[job.lane] = routes, rows.split([field.shape[1] for field in fields], 1), places
+        routing, is_cached = job.routing, job.ids is None
+        form = routing.num_slots, job.is_fp8, job.token_weights is not None
+        capacity, trip, call = self._begin(job, is_cached, self._outward, form)
+        try:
+            routing.capacity = capacity
+            if self._island.size > 1:
+                self._within.settle()
+            lengths = self._ends.pack(job, capacity, trip)
+            self._cross(job, trip, lengths)
+            self._pending[job.lane] = within = Dispatch(
+                routing.relayed(len(trip.ids)), trip.x, trip.scales, None if is_cached else trip.ids, trip.weights,
+                False, False, job.limit, job.tokens, job.token_scales, job.token_weights,
+                zero_copy=job.zero_copy, wait=job.wait, lane=job.lane, signature=job.signature,
+            )  # fmt: skip
+            self._within.send_dispatch(within)
+        except BaseException as error:
+            self._network.fail(error, call)
 
-    @_on_host
+    @_as_a_whole
     def receive_routing(self, job: Dispatch) -> None:
-        routes, (_, _, weights), places = self._arrived[job.lane]
-        if job.token_weights is not None:
-            if not self.settings.by_expert:
-                job.token_weights.zero_()
-            entries = _viewed(pick(weights, places), torch.float32).flatten()
-            chosen = pick(entries, routes.own_entries * job.routing.num_slots + routes.own_slots)
-            job.token_weights.view(-1).index_copy_(0, index(routes.spots, chosen), chosen)
+        self._within.receive_routing(self._pending[job.lane])
 
-    @_on_host
+    @_as_a_whole
     def receive_tokens(self, job: Dispatch) -> None:
-        (routes, (tokens, scales, _), places), self._arrived[job.lane] = self._arrived[job.lane], None
-        for out, rows in (job.tokens, tokens), (job.token_scales, scales):
-            if out is not None and len(places):
-                bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[out.itemsize]
-                out = out.view(bits).view(-1, out.shape[-1])
-                if self.settings.by_expert:
-                    out.index_copy_(0, index(routes.spots, out), _viewed(pick(rows, places[routes.own_entries]), bits))
-                else:
-                    torch.index_select(rows, 0, index(places, rows), out=_viewed(out[: len(places)]))
+        within, self._pending[job.lane] = self._pending[job.lane], None
+        within.tokens, within.token_scales = job.tokens, job.token_scales
+        self._within.receive_tokens(within)
 
-    @_on_host
+    @_as_a_whole
     def send_combine(self, job: Combine) -> None:
-        settings, routes = self.settings, self._recall(job)
-        total = values = None
-        if job.y is not None:
-            y = job.y.view(-1, settings.hidden)
-            total = (
-                sums.of_slots(routes, job, y)
-                if settings.low_latency
-                else sums.of_ranks(routes, job, y, settings.by_expert)
-            )
-        if job.values is not None:
-            values = sums.slot_values(routes, job, job.values)
-        self._arrived[job.lane] = total, values
+        routing, results = job.routing, (job.out, job.out_values)
+        form = routing.num_slots, job.y is not None, job.values is not None
+        capacity, trip, call = self._begin(job, True, self._homeward, form)
+        try:
+            within = Combine(
+                routing.relayed(len(self._geography.relayed) * capacity), job.y, trip.terms, None, job.row_weights,
+                job.values, trip.values, job.limit, job.holds_view, True, job.lane, job.signature,
+                keeps_terms=not self._geography.sums_on_islands,
+            )  # fmt: skip
+            lengths = self._ends.place_terms(within, capacity, trip)
+            self._within.send_combine(within)
+            self._within.receive_combine(within)
+            self._cross(job, trip, lengths)
+            if not job.wait:  # until the wait, the caller's `out` is the caller's
+                self._pending[job.lane] = results = tuple(t if t is None else torch.empty_like(t) for t in results)  # type: ignore[assignment]
+            self._ends.add(job, capacity, *results)
+        except BaseException as error:
+            self._network.fail(error, call)
 
-    @_on_host
+    @_as_a_whole
     def receive_combine(self, job: Combine) -> None:
-        results, self._arrived[job.lane] = self._arrived[job.lane], None
-        for out, result in zip((job.out, job.out_values), results, strict=True):
-            if out is not None:
-                out.copy_(result)
+        if not job.wait:
+            results, self._pending[job.lane] = self._pending[job.lane], None
+            for out, result in zip((job.out, job.out_values), results, strict=True):
+                if out is not None:
+                    with torch.inference_mode():
+                        out.copy_(result)
 
-    def _route(self, job: Dispatch, ids: Tensor) -> Routes:
-        routing, settings = job.routing, self.settings
-        if len(wrong := ids[(ids < -1) | (ids >= settings.num_experts)]):
-            raise RoutingError(self.bad_id.format(int(wrong[0])))
-        num_sent = self.network.agree(self.describe(job), routing.num_sent)
-        _own_ids(routing).copy_(ids)
-        routes = self._find_routes(serial := next(self._serials), job, num_sent)
-        header = np.zeros(4, np.int64)
-        header[[SERIAL, NUM_ENTRIES, NUM_TOKENS, EXTENT]] = serial, len(routes.entries), routes.num_rows, routes.extent
-        for part, numbers in (
-            (routing.table[:4], header),
-            (routing.counts(), routes.counts),
-            (routing.offsets(), routes.offsets),
-        ):
-            part.copy_(torch.from_numpy(numbers))
-        self.load += routing.counts()
-        if not settings.by_expert:
-            local_ids = routing.ids(routing.max_entries).view(-1).fill_(-1)
-            local_ids.index_copy_(0, index(routes.spots, ids), index(routes.experts, ids).int())
-        return routes
+    def _begin(
+        self, job: Dispatch | Combine, has_routing: bool, trips: Callable[..., Any], form: tuple[Any, ...]
+    ) -> tuple[int, Any, str]:
+        """Marks the call. Returns the tokens that each rank's batch is padded to, the trip for that, and the call."""
+        routing, network = job.routing, self._network
+        capacity = stated = self._known_capacity(routing.num_sent)
+        if has_routing and routing.capacity:
+            capacity, stated = routing.capacity, 0  # the batch's serial vouches for it
+        mark, call = self._marks.get((job.signature, stated)) or self._sign(job.signature, stated)
+        try:
+            network.check_capture(call, waits_for_host=capacity is None)
+            trip = capacity and trips(capacity, *form)
+        except ValueError as error:
+            raise Refused(str(error)) from None
+        try:
+            network.mark(mark, routing.table if has_routing else None, at_once=capacity is None)
+            if capacity is None:
+                most = max(self.group.internals.control.gather(routing.num_sent, call, channel="batch sizes"))
+                capacity = self._agreed[routing.num_sent] = min(_round_up(most), self.max_tokens)
+                trip = trips(capacity, *form)
+        except BaseException as error:
+            network.fail(error, call)
+        return capacity, trip, call
 
-    def _recall(self, job: Dispatch | Combine) -> Routes:
-        call, serial = self.describe(job), int(job.routing.word(SERIAL))
-        serials, num_sent = zip(*self.network.agree(call, [serial, job.routing.num_sent]), strict=True)
-        if len(set(serials)) > 1:
-            raise MismatchError({r: call if s == serials[0] else OTHER_BATCH for r, s in enumerate(serials)})
-        return self._find_routes(serial, job, list(num_sent))
+    def _known_capacity(self, num_tokens: int) -> int | None:
+        """None if the ranks must first tell each other their sizes, from host to host."""
+        if self._always_full:
+            return self.max_tokens
+        if self.batch_limit is not None:
+            return min(_round_up(self.batch_limit), self.max_tokens)
+        return self._agreed.get(num_tokens) if devices.is_capturing(self.group.device) else None
 
-    def _find_routes(self, serial: int, job: Dispatch | Combine, num_sent: list[int]) -> Routes:
-        if serial not in self._routes:
-            own = _own_ids(job.routing)
-            padded = own.new_zeros(1, max(num_sent), own.shape[1])
-            padded[0, : len(own)] = own
-            everyone = all_gather(padded, self.group).cpu().numpy()
-            self.group.check()
-            ids = np.concatenate([ids[:count] for ids, count in zip(everyone, num_sent, strict=True)], dtype=np.int64)
-            if len(self._routes) == _KEPT_ROUTES:
-                del self._routes[next(iter(self._routes))]
-            self._routes[serial] = Routes(self.group, self.settings, ids, num_sent, job.limit)
-        if (routes := self._routes[serial]).extent > job.limit:
-            raise RoutingError(self.overflow(job.limit).format(routes.extent))
-        return routes
+    def _sign(self, signature: int, capacity: int | None) -> tuple[Mark, str]:
+        call = self._island.health.block.describe(self._island.rank, signature)
+        call += (
+            ", with sizes that the hosts exchange"
+            if capacity is None
+            else f", up to {capacity} tokens" * bool(capacity)
+        )
+        self._marks[signature, capacity] = Mark(self._island.sign(call, for_good=True)), call
+        return self._marks[signature, capacity]
 
-    def _view(self, key: tuple[int, str], row_bytes: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if key not in self._views:
-            num_rows = math.prod(self.settings.row_shape(self.max_tokens, self.settings.num_local))
-            with torch.inference_mode(False):
-                self._views[key] = torch.empty(num_rows * row_bytes, dtype=torch.uint8, device=self.group.device)
-        return self._views[key][: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
-
-
-def _own_ids(routing: Routing) -> Tensor:
-    start = len(routing.table) - routing.num_sent * routing.num_slots
-    return routing.table[start:].view(routing.num_sent, routing.num_slots)
+    def _cross(self, job: Dispatch | Combine, trip: Any, lengths: list[int] | None) -> None:
+        if self._island.size > 1:  # on the mark, since that may differ where the job's signature doesn't
+            self._within.meet(self._network.signature)
+        trip.step.start(self._base, self._base, lengths=lengths)()
 
 
-def _viewed(rows: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """Contiguous rows as another type. A dimension of size 1 may have had any stride."""
-    return rows.as_strided(rows.shape, (rows.shape[1], 1)).view(dtype)
-
-
-def _quantize(x: Tensor, round_scales: bool) -> tuple[Tensor, Tensor]:
-    values = torch.nn.functional.pad(x.float(), (0, -x.shape[1] % SCALE_GROUP)).unflatten(1, (-1, SCALE_GROUP))
-    scales = values.abs().amax(2).clamp_(min=1e-4).div_(values.new_full((1,), 448))
-    if round_scales:
-        fractions, exponents = torch.frexp(scales)
-        scales = torch.where(scales.isfinite() & (fractions != 0.5), scales / fractions, scales)
-    return encode_fp8((values / scales[..., None]).flatten(1)[:, : x.shape[1]].contiguous(), "e4m3fn"), scales
+def _round_up(num_tokens: int) -> int:
+    """To eight sizes for each doubling, so that few trips are ever prepared."""
+    unit = 1 << max(num_tokens.bit_length() - 4, 0)
+    return max(num_tokens + -num_tokens % unit, 1)

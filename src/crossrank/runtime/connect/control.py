@@ -111,12 +111,12 @@ class Control:
         if self.error and needed():
             raise self.error
         if ended and (gone := ended.intersection(needed())):
-            peer = min(gone)
-            raise (
-                failures.cut_off(peer, self.rank, call, self._faults[peer])
-                if peer in self._faults
-                else failures.lost(peer, self.rank, call)
-            )
+            raise self.loss_of(min(gone), call)
+
+    def loss_of(self, peer: int, call: str) -> Error:
+        if peer in self._faults:
+            return failures.cut_off(peer, self.rank, call, self._faults[peer])
+        return failures.lost(peer, self.rank, call)
 
     def take_descriptor(self, peer: int) -> int:
         """The descriptor that came with a message already received. The caller closes it."""

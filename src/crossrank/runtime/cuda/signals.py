@@ -44,6 +44,7 @@ from crossrank.toolchain.cuda.jit import device_function
 Call = namedtuple("Call", "base stride rank size local signature number alive")
 
 _POLLS_A_LOOK = tl.constexpr(4 if target.INTERPRETED else 1024)  # a look at the host's memory costs microseconds
+_VERDICT_NS = tl.constexpr(5 * 10**9)
 _PAYLOAD = tl.constexpr((1 << status.SIGNATURE_BITS) - 1)
 # Triton's cache doesn't see the constants of other modules, so every kernel mentions this summary of them.
 _LAYOUT = tl.constexpr(
@@ -245,8 +246,26 @@ def fail_routing(call, message, value):
 def fail_mismatch(call, signatures):
     """Close the group with a MismatchError. `signatures` is like `lanes()`: each rank's call, or 0 if unknown."""
     peers = lanes()
-    store_relaxed(_record(call) + (status.CALLS + peers) * 8, signatures, peers < call.size)
+    store_relaxed(record(call) + (status.CALLS + peers) * 8, signatures, peers < call.size)
     _note(call, status.MISMATCHED, 1)
+    _abort(call)
+
+
+@device_function
+def is_aborted(call):
+    """Like `lanes()`, and true in the first if the abort word is set."""
+    peers = lanes()
+    return load_acquire(tl.load(words_at(call.local + layout.STATUS)) + status.ABORT * 8 + peers * 0, peers == 0) != 0
+
+
+@device_function
+def await_verdict(call):
+    """For a failure whose cause only the host can find. It then sets the abort word, within the timeout."""
+    peers, start, waiting = lanes(), clock_ns(), call.size > 0
+    limit = tl.load(words_at(call.local + layout.TIMEOUT_NS)) + _VERDICT_NS
+    while waiting:
+        pause()
+        waiting = tl.max((is_aborted(call) | (clock_ns() - start > limit) & (peers == 0)).to(tl.int32), 0) == 0
     _abort(call)
 
 
@@ -320,13 +339,13 @@ def _as_set(members):
 
 
 @device_function
-def _record(call):
+def record(call):
     return tl.load(words_at(call.local + layout.STATUS)) + (status.RECORDS + call.rank * status.RECORD_WORDS) * 8
 
 
 @device_function
 def _note(call, word, value):
-    signal(_record(call) + word * 8, value, call.size > 0)
+    signal(record(call) + word * 8, value, call.size > 0)
 
 
 @device_function

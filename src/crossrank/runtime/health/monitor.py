@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from crossrank.errors import Error, MismatchError, RoutingError
@@ -21,6 +21,7 @@ class Health:
         self._control, self._naming, self._owner = control, Naming(control, control.job_ranks), os.getpid()
         self._error: Error | None = None  # as the ranks tell it to each other
         self._worded: Error | None = None
+        self.follow(None)
         control.check = self.check
 
     @property
@@ -86,8 +87,14 @@ class Health:
         call = self.block.describe(self.block.rank, signature)
         failures.warn_of_wait([self.members[peer] for peer in peers], self._control.rank, call)
 
-    def look_after_kernels(self) -> None:
+    def follow(self, look: Callable[[], None] | None, seconds: float = 0.1) -> None:
+        """What else the reporter thread does in `look_around`, and how often it calls that."""
+        self._look, self.look_seconds = look, seconds
+
+    def look_around(self) -> None:
         """Tell other islands of a failure that a kernel found, and log a kernel's long wait."""
+        if look := self._look:
+            look()
         record = self.block.record(self.block.rank)
         if self.error() is None and record[status.AWAITED]:
             peers, record[status.AWAITED] = self._peers(record[status.AWAITED]), 0

@@ -25,10 +25,13 @@ INTERRUPTED = 6  # the signature of a call that an exception ended
 REPORTED = 8  # the length of an error in the rank's text
 AWAITED = 9  # ranks that a kernel has long been waiting for, in AWAITED_CALL
 AWAITED_CALL = 10
+POSTED, FINISHED = 16, 17  # the marks and steps between islands so far, and that count at the last step that ended
+MARK = 20  # four words of the latest such call: signature, balance, detail and subject, each under the call's tag
 CALLS = 64
 
 WORD_BYTES = 128 << 10
 SIGNATURE_BITS = 48
+CALL_TAGS = 0x7FFF
 LONG_WAIT_NS = 10 * 10**9
 
 _REPORT_BYTES, _ENTRY_BYTES, NUM_ENTRIES = 64 << 10, 512, 2048

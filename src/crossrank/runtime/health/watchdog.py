@@ -15,8 +15,6 @@ from crossrank.runtime.health import lifeline, status
 from crossrank.runtime.health.monitor import Health
 from crossrank.toolchain.cpu.jit import jit
 
-_REPORT_SECONDS = 0.1
-
 
 @jit
 def watch(entries: int, words: int, count: int) -> None:
@@ -66,6 +64,6 @@ class Watchdog:
         os.close(self._stop)
 
     def _report(self, health: Health, control: Control) -> None:
-        while not self._stopped.wait(_REPORT_SECONDS):
+        while not self._stopped.wait(health.look_seconds):
             control.read(0)
-            health.look_after_kernels()
+            health.look_around()

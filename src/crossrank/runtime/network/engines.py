@@ -1,15 +1,16 @@
 """Private Gloo and NCCL groups, which move the bytes that cross the network.
 
-Their calls block, so `Network` makes them in workers. Nothing here is called before the ranks have agreed on sizes.
+Those of their calls that block are made in workers.
 """
 
 import contextlib
 import ctypes
 import datetime
+import functools
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,10 +23,11 @@ from crossrank.runtime.connect.control import Control
 from crossrank.runtime.connect.mesh import SET_UP
 from crossrank.toolchain import torch_private
 
-Pieces = list[tuple[int, torch.Tensor]]  # peers and contiguous tensors; those for one peer keep their order
+Pieces = list[tuple[int, torch.Tensor, int]]  # peers, contiguous tensors and tags
 
 _FOREVER = datetime.timedelta(days=30)  # the caller keeps the time
-_NEVER_SENT = 2  # a tag that is no channel's
+LANE_TAG, _NEVER_SENT, FIRST_FREE_TAG = 1, 2, 3
+_UINT8 = 1  # NCCL's number for the type
 _open: set["Gloo | Nccl"] = set()
 
 
@@ -33,7 +35,6 @@ _open: set["Gloo | Nccl"] = set()
 class Transfer:
     sends: Pieces
     receives: Pieces
-    channel: int
     stream: torch.cuda.Stream | None = None
     awaited: list[int] = field(default_factory=list)  # the peers to name if it stalls or fails now
 
@@ -77,7 +78,7 @@ class ControlStore(dist.Store):
 
 class Gloo:
     name = "Gloo"
-    takes_cuda = False
+    takes_cuda = is_captured = False
 
     def __init__(self, control: Control, interface: Interface) -> None:
         self._control, self._address = control, interface.address
@@ -93,18 +94,31 @@ class Gloo:
         self._group = kind(self._store, self._control.rank, self._control.size, options)
 
     def move(self, transfer: Transfer) -> None:
-        works, group = [], self._group
+        self.post(transfer)()
+
+    def post(self, transfer: Transfer) -> Callable[[], None]:
+        """Start it. The function returned blocks until it has ended, and raises whatever went wrong."""
+        works, group, refusal = [], self._group, None
         try:
             for post, pieces in ((group.recv, transfer.receives), (group.send, transfer.sends)):
-                for peer, tensor in pieces:
+                for peer, tensor, tag in pieces:
                     transfer.awaited = [peer]
-                    works.append((peer, post([tensor], peer, transfer.channel)))
-            for peer, work in works:
-                transfer.awaited = [peer]
-                work.wait(_FOREVER)
-        except RuntimeError:
-            self.abort()  # while `works` still holds the buffers that Gloo may be using
-            raise
+                    works.append((peer, post([tensor], peer, tag)))
+        except RuntimeError as error:
+            refusal = error
+
+        def wait() -> None:
+            try:
+                if refusal:
+                    raise refusal
+                for peer, work in works:
+                    transfer.awaited = [peer]
+                    work.wait(_FOREVER)
+            except RuntimeError:
+                self.abort()  # while `works` still holds the buffers that Gloo may be using
+                raise
+
+        return wait
 
     def abort(self) -> None:
         """End every transfer. Gloo has no call for that, but it fails them all when any wait times out."""
@@ -130,7 +144,10 @@ class Nccl:
         self._groups: dict[tuple[int, tuple[int, ...]], Any] = {}
         self._stores: list[ControlStore] = []
         self._connected: list[Any] = []
-        self._aborting = threading.Lock()
+        self._remote = sorted({dst for src, dst in pairs if src == control.rank})
+        self._aborting, self._launching = threading.Lock(), threading.Lock()
+        self._communicator: ctypes.c_void_p | None = None  # of all ranks, until it is aborted
+        self.is_captured = False
         # In blocking mode PyTorch starts none of the threads that end the process when a transfer takes too long.
         with settings.environment(TORCH_NCCL_BLOCKING_WAIT="1", TORCH_NCCL_ASYNC_ERROR_HANDLING="0"):
             for channel, members in [(0, self._everyone), *((1, pair) for pair in pairs)]:
@@ -141,18 +158,44 @@ class Nccl:
         _open.add(self)
 
     def connect(self) -> None:
+        """A pair's first message blocks the host until both are there, so each pair exchanges one now."""
         self._connect(self._groups[0, self._everyone])
+        bytes_ = torch.zeros(2, self._control.size, 1, dtype=torch.uint8, device=self._device)
+        sends, receives = ([(peer, side[peer], 0) for peer in self._remote] for side in bytes_)
+        self._move(Transfer(sends, receives), 0, self._everyone)
+        self._communicator = ctypes.c_void_p(torch_private.nccl_communicator(self._groups[0, self._everyone]))
 
     def move(self, transfer: Transfer) -> None:
-        members, rank = self._everyone, self._control.rank
-        if transfer.channel:
-            members = (rank, transfer.sends[0][0]) if transfer.sends else (transfer.receives[0][0], rank)
-        group = self._groups[transfer.channel, members]
+        """A lane's message."""
+        rank = self._control.rank
+        self._move(transfer, 1, (rank, transfer.sends[0][0]) if transfer.sends else (transfer.receives[0][0], rank))
+
+    def enqueue(self, stream: int, messages: Sequence[tuple[bool, int, int, int, int]], bases: Sequence[int]) -> None:
+        """Each message is: whether it is sent, which of `bases` it counts from, its offset, its bytes and its peer.
+
+        This calls NCCL itself: PyTorch would take as long again, and go through a stream of its own.
+        """
+        library, failure = _library(), 0
+        with self._launching:
+            if (communicator := self._communicator) is None:
+                return  # the group has failed, which the kernels around this one see
+            library.ncclGroupStart()
+            try:
+                for sent, base, offset, nbytes, peer in messages:
+                    post = library.ncclSend if sent else library.ncclRecv
+                    failure = post(bases[base] + offset, nbytes, _UINT8, peer, communicator, stream) or failure
+            finally:
+                failure = library.ncclGroupEnd() or failure
+        if failure:
+            raise ConnectionError(f"NCCL says: {library.ncclGetErrorString(failure).decode()}")
+
+    def _move(self, transfer: Transfer, channel: int, members: tuple[int, ...]) -> None:
+        group = self._groups[channel, members]
         self._connect(group)
 
         def post_all() -> None:
             for post, pieces in ((group.recv, transfer.receives), (group.send, transfer.sends)):
-                for peer, tensor in pieces:
+                for peer, tensor, _ in pieces:
                     post([tensor], members.index(peer), 0)
 
         with torch.cuda.stream(transfer.stream):
@@ -162,10 +205,19 @@ class Nccl:
             work.wait(_FOREVER)
 
     def abort(self) -> None:
-        """Also the way to leave: unlike an orderly shutdown, it waits for no peer."""
+        """Also the way to leave: unlike an orderly shutdown, it waits for no peer.
+
+        All communicators go at once, since freeing one waits for the device, where another's kernel may be stuck.
+        """
         with self._aborting:
-            while self._groups:
-                self._groups.popitem()[1].abort()
+            self._communicator, groups, self._groups = None, self._groups, {}
+            if self._launching.acquire(timeout=0.2):  # a launch may be blocked behind the kernel that is to end
+                self._launching.release()
+            threads = [threading.Thread(target=group.abort, daemon=True) for group in groups.values()]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
 
     def close(self) -> None:
         self.abort()
@@ -177,6 +229,16 @@ class Nccl:
         if group not in self._connected:
             group.eager_connect_single_device(self._device)
             self._connected.append(group)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """The NCCL that PyTorch is linked to."""
+    library = ctypes.CDLL(torch_private.native_library())
+    for post in library.ncclSend, library.ncclRecv:
+        post.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p]
+    library.ncclGetErrorString.restype = ctypes.c_char_p
+    return library
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
@@ -10,19 +10,9 @@ from crossrank.errors import Error, MismatchError
 from crossrank.runtime.connect.control import POLL_SECONDS, Control
 from crossrank.runtime.health import failures
 from crossrank.runtime.health.monitor import Health
-from crossrank.runtime.network.engines import Pieces
-from crossrank.runtime.network.workers import Workers
+from crossrank.runtime.network.courier import Courier
 
-CHANNEL = 1
 _MOST_COPIES, _MOST_COPIED_BYTES = 8, 512 << 10
-
-
-class Carrier(Protocol):
-    """What a lane needs of the network."""
-
-    workers: Workers
-
-    def exchange(self, sends: Pieces, receives: Pieces, call: str, channel: int) -> None: ...
 
 
 class _Message(NamedTuple):
@@ -34,8 +24,8 @@ class _Message(NamedTuple):
 class Lane:
     """The messages from `src` to `dst`, one of which is this rank. A worker moves them in order."""
 
-    def __init__(self, network: Carrier, control: Control, health: Health, src: int, dst: int) -> None:
-        self._network, self._control, self._health, self._src, self._dst = network, control, health, src, dst
+    def __init__(self, courier: Courier, control: Control, health: Health, src: int, dst: int) -> None:
+        self._courier, self._control, self._health, self._src, self._dst = courier, control, health, src, dst
         self._sending, self._peer, self._channel = src == control.rank, src + dst - control.rank, f"{src} to {dst}"
         self._messages: collections.deque[_Message] = collections.deque()
         self._changed = threading.Condition()
@@ -58,7 +48,7 @@ class Lane:
         with self._changed:
             self._messages.append(_Message(tensor, contents, ready))
             if len(self._messages) == 1:
-                self._network.workers.start(self._move_all)
+                self._courier.workers.start(self._move_all)
 
     def finish(self, *, flush: bool = False) -> None:
         """Wait until the caller has its tensor back, or with `flush` until every message has arrived."""
@@ -107,12 +97,10 @@ class Lane:
             raise failures.lost(peer, control.rank, call)
         if theirs != message.contents:
             raise MismatchError({control.rank: call, peer: self.describe(theirs, peer)})
-        pieces = [(peer, message.tensor)]
-        sends, receives = (pieces, []) if self._sending else ([], pieces)
         if self._stream is None or message.ready is None:
-            return self._network.exchange(sends, receives, call, CHANNEL)
+            return self._courier.carry(message.tensor, peer, self._sending, call)
         torch.cuda.set_device(self._stream.device)
         with torch.cuda.stream(self._stream):
             self._stream.wait_event(message.ready)
-            self._network.exchange(sends, receives, call, CHANNEL)
+            self._courier.carry(message.tensor, peer, self._sending, call)
             self._stream.synchronize()

@@ -42,6 +42,14 @@ class Workers:
         jobs.put(job := Job(function))
         return job
 
+    def end(self, job: Job, abort: Callable[[], object]) -> None:
+        """Call `abort` until a job has ended, for half a second at most."""
+        for _ in range(5):
+            if job.done:
+                return
+            self.start(abort)
+            job.wait(0.1)
+
     def close(self) -> None:
         for jobs, thread in list(self._threads.items()):
             jobs.put(None)

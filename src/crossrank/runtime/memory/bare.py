@@ -1,4 +1,4 @@
-"""Tensors over the bare addresses that C-style interfaces pass."""
+"""Tensors over bare addresses, for libraries that take tensors and from interfaces that pass addresses."""
 
 import ctypes
 
