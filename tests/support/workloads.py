@@ -5,6 +5,7 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -23,6 +24,7 @@ from crossrank.models.loading.weights import Weights
 from crossrank.runtime.connect.interconnect import Interconnect
 from crossrank.runtime.cuda import probe
 from crossrank.runtime.group import form
+from crossrank.runtime.network.cuda import NcclCarrier
 from crossrank.toolchain.cuda import cards
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -156,6 +158,26 @@ def dispatch_and_combine():
     on_ranks(2, exchange)
 
 
+def between_hosts():
+    """A host of two ranks and a host of one, with NCCL's headers around steps that move nothing."""
+    engine = mock.Mock()
+
+    def call_each(group):
+        network = group.internals.network
+        network._carrier = NcclCarrier(engine, group.internals.island.link, group.size, None)
+        network.no_pieces = network.prepare([], [])
+        cr.all_reduce(torch.empty(4096, dtype=BF16), group)
+        for mode, fp8 in ("low_latency", False), ("high_throughput", True):
+            ep = ExpertParallel(group, num_experts=16, hidden=2048, top_k=8, max_tokens=16, mode=mode)
+            x, weights = torch.empty(16, 2048, dtype=BF16), torch.zeros(16, 8)
+            batch = ep.dispatch(x, weights.long(), weights, fp8=fp8)
+            ep.combine(torch.empty_like(batch.tokens, dtype=BF16), batch)
+
+    hosts = itertools.cycle("aab")
+    with mock.patch("crossrank.runtime.internals.host_identity", lambda: next(hosts)):
+        on_ranks(3, call_each)
+
+
 def fused_products():
     def multiply(group):
         sizes = [(16, 256), (16, 4096), (64, 1024), (64, 4096), (256, 1024), (512, 2048), (1024, 2048), (4096, 2048)]
@@ -188,5 +210,5 @@ def fp8():
 
 ALL = [
     *(qwen, qwen_in_tensor_mode, qwen_in_data_mode, fused_products, collectives, dispatch_and_combine),
-    *(attention, delta_rule, products, rows_and_pages, fp8),
+    *(attention, delta_rule, products, rows_and_pages, fp8, between_hosts),
 ]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-SUITES = ("collectives", "ep", "kernels", "fused", "backend", "generate")
+SUITES = ("collectives", "ep", "hosts", "kernels", "fused", "backend", "generate")
 
 
 @dataclass(frozen=True)

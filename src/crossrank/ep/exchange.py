@@ -33,7 +33,7 @@ whether a replay has used the lane since the send.
 
 import abc
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -67,6 +67,8 @@ class Exchange(abc.ABC):
     nbytes: int  # of shared memory, on each rank
     name: str  # the same on every rank, and different for each Exchange of a group
     batch_limit: int | None = None  # the most tokens that any rank now has, if the caller has said so
+    can_repeat = False  # whether it is nothing but launches, which it lists in `noted` unless that is None
+    noted: list[tuple[Any, ...]] | None = None
 
     def __init__(self, group: Group, settings: Settings, max_tokens: int, totals: Totals) -> None:
         self.group, self.settings, self.max_tokens = group, settings, max_tokens

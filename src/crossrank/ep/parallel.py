@@ -14,6 +14,7 @@ from crossrank.ep import gradients, operators
 from crossrank.ep.arguments import Arguments
 from crossrank.ep.batch import Batch, PendingCombine
 from crossrank.ep.jobs import Combine, Dispatch
+from crossrank.ep.repeats import Repeats
 from crossrank.ep.routing import Routing
 from crossrank.ep.settings import Settings
 from crossrank.ep.traffic import Traffic
@@ -54,6 +55,7 @@ class ExpertParallel:
         self.local_experts = self._settings.placement.experts_of(group.rank)
         self._traffic = Traffic(group, self._settings)
         self._arguments, self._in_turn = Arguments(self._traffic), group.internals.turn.run
+        self._repeats = Repeats(self._traffic) if self._traffic.exchange.can_repeat and max_tokens is not None else None
 
     @property
     def expert_load(self) -> Tensor:
@@ -86,6 +88,10 @@ class ExpertParallel:
         with its `scales`. With `wait=False` this only sends, and `batch.wait()` receives.
         """
         settings, compiling = self._settings, is_compiling()
+        inputs = x, scales, topk_ids, topk_weights
+        if repeats := not compiling and wait and out is None and like is None and self._repeats:
+            if batch := self._in_turn(repeats.dispatch, inputs, zero_copy, fp8, round_scales):
+                return batch
         tracked = gradients.wanted(x, None if settings.low_latency else topk_weights)
         if compiling and (zero_copy or tracked or not wait or settings.max_tokens is None):
             return operators.outside_graph(
@@ -98,7 +104,10 @@ class ExpertParallel:
             raise ValueError("round_scales goes with fp8=True, for tokens that aren't quantised yet")
         rows = self._arguments.destination(out, like, zero_copy, fp8 or scales is not None, tracked, topk_weights)
         options = _Dispatching(num_slots, rows, quantize, bool(round_scales), tracked, bool(zero_copy), bool(wait))
-        arguments = x, scales, topk_ids, topk_weights, out, like, options
+        arguments = *inputs, out, like, options
+        if repeats and not tracked:
+            key = functools.partial(repeats.key_of_dispatch, inputs, zero_copy, fp8, round_scales)
+            return self._in_turn(self._noting, key, repeats.note_dispatch, inputs, self._dispatch, arguments)
         return self._dispatch(*arguments) if compiling else self._in_turn(self._dispatch, *arguments)
 
     def combine(
@@ -117,14 +126,22 @@ class ExpertParallel:
         `slot_values`, float32 and laid out like `batch.topk_weights`, also come back as [B, K] in the caller's slot
         order, and the result is a pair. With `wait=False` this only sends, and the result's `wait()` receives.
         """
+        compiling = is_compiling()
+        if repeats := not compiling and wait and topk_weights is None and slot_values is None and self._repeats:
+            if (result := self._in_turn(repeats.combine, expert_out, batch, out)) is not None:
+                return result
         weights = self._arguments.weights_to_apply(self._arguments.batch("batch", batch), topk_weights)
-        tracked, compiling = gradients.wanted(expert_out, weights, slot_values), is_compiling()
+        tracked = gradients.wanted(expert_out, weights, slot_values)
         if compiling and (batch._exchange is not None or tracked or not wait):
             return operators.outside_graph(
                 self.combine, expert_out, batch, topk_weights=topk_weights, out=out, wait=wait, slot_values=slot_values
             )
         rows = self._arguments.results(expert_out, slot_values, out, batch, tracked)
         arguments = expert_out, batch, weights, out, slot_values, rows, tracked, bool(wait)
+        if repeats and not tracked:
+            inputs = repeats.inputs_of_combine(expert_out, batch, out)
+            key = functools.partial(repeats.key_of_combine, inputs, batch)
+            return self._in_turn(self._noting, key, repeats.note_combine, inputs, self._combine, arguments)
         return self._combine(*arguments) if compiling else self._in_turn(self._combine, *arguments)
 
     @contextlib.contextmanager
@@ -150,6 +167,24 @@ class ExpertParallel:
 
     def __repr__(self) -> str:
         return self._settings.description
+
+    def _noting(
+        self,
+        key_of: Callable[[], Any],
+        note: Callable[..., None],
+        inputs: Any,
+        call: Callable[..., Any],
+        arguments: Any,
+    ) -> Any:
+        """Make a call that may be repeated."""
+        exchange, key = self._traffic.exchange, key_of()
+        try:
+            exchange.noted = launches = []
+            result = call(*arguments)
+            note(key, inputs, self._traffic.last_job, launches)
+        finally:
+            exchange.noted = self._traffic.last_job = None
+        return result
 
     def _dispatch(
         self, x: Tensor, scales: Tensor | None, topk_ids: Tensor | None, topk_weights: Tensor | None,

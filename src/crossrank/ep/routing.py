@@ -56,9 +56,8 @@ class Routing:
         # Across islands `sent` is about the batch that this rank relays, and its own tokens' ids follow.
         self._own_ids = sent + max_entries * num_slots * settings.across_islands
         self.capacity = 0  # across islands, the tokens that every rank's batch was padded to, if that is known
-        if table is None:
-            table = torch.empty(self._own_ids + num_sent * num_slots, dtype=torch.int32, device=device)
-        self.table = table
+        self._length, self._device = self._own_ids + num_sent * num_slots, device
+        self.table = self._new_table() if table is None else table
         self._addresses: Parts | None = None
 
     def addresses(self) -> Parts:
@@ -66,6 +65,12 @@ class Routing:
             base = self.table.data_ptr()
             self._addresses = Parts._make([base + 4 * start for start in self._starts])
         return self._addresses
+
+    def anew(self, *, allocate: bool = True) -> "Routing":
+        """Of the same sizes. One made without `allocate` has no table, and only serves to make others."""
+        other = Routing.__new__(Routing)
+        vars(other).update(vars(self), table=self._new_table() if allocate else None, _addresses=None)
+        return other
 
     def own_ids_address(self) -> int:
         return self.addresses().header + 4 * self._own_ids
@@ -75,6 +80,9 @@ class Routing:
         within = Routing.__new__(Routing)
         vars(within).update(vars(self), num_sent=num_tokens, _addresses=self.addresses())
         return within
+
+    def _new_table(self) -> Tensor:
+        return torch.empty(self._length, dtype=torch.int32, device=self._device)
 
     def word(self, index: int) -> Tensor:
         return self.table[index]

@@ -31,6 +31,7 @@ class Traffic:
             self.exchange = group.internals.turn.run(open_exchange, group, settings, max_tokens, self.totals)
         self._holders: list[str | None] = [None] * NUM_LANES
         self.releases: list[Callable[[], object] | None] = [None] * NUM_LANES  # what makes each holder let go
+        self.last_job: Dispatch | Combine | None = None  # while the exchange's launches are being noted
         self._signatures: dict[tuple[Any, ...], int] = {}
         self.handle = next(_handles)
         by_handle[self.handle] = self
@@ -48,6 +49,9 @@ class Traffic:
 
     def release(self, lane: int) -> None:
         self._holders[lane] = self.releases[lane] = None
+
+    def hold_view(self, lane: int, release: Callable[[], object] | None) -> None:
+        self._holders[lane], self.releases[lane] = "a zero-copy batch", release
 
     def dispatch_whole(self, job: Dispatch) -> None:
         """For a compiled graph or a backward pass, which hold no lane afterwards and don't have the turn yet."""
@@ -78,20 +82,20 @@ class Traffic:
             job.zero_copy and ("zero_copy" if job.wait else "zero_copy, wait=False"),
         )
         job.signature = self._signatures.get(key) or self._sign(key)
-        self._step(exchange.send_dispatch, job)
+        self.step(exchange.send_dispatch, job, "dispatch")
         self._holders[job.lane] = "a pending dispatch"
 
     def receive_dispatch(self, exchange: Exchange, job: Dispatch) -> None:
         """Where `job.tokens` is None, this waits for the host and makes a tensor of just the rows that arrive."""
         self.group.check()
-        self._step(exchange.receive_routing, job)
+        self.step(exchange.receive_routing, job, "dispatch")
         if job.tokens is None:
             with self.group.internals.health.guard("dispatch()"):
                 self.group.synchronize()
                 self.make_outputs(exchange, job, (int(job.routing.word(EXTENT)),))
-        self._step(exchange.receive_tokens, job)
+        self.step(exchange.receive_tokens, job, "dispatch")
         if job.zero_copy:
-            self._holders[job.lane] = "a zero-copy batch"
+            self.hold_view(job.lane, self.releases[job.lane])
         else:
             self.release(job.lane)
 
@@ -122,12 +126,12 @@ class Traffic:
             job.holds_view and "of a zero-copy batch",
         )
         job.signature = self._signatures.get(key) or self._sign(key)
-        self._step(exchange.send_combine, job)
+        self.step(exchange.send_combine, job, "combine")
         self._holders[job.lane] = "a pending combine"
 
     def receive_combine(self, exchange: Exchange, job: Combine) -> None:
         self.group.check()
-        self._step(exchange.receive_combine, job)
+        self.step(exchange.receive_combine, job, "combine")
         self.release(job.lane)
 
     def _whole(self, send: Callable[..., None], receive: Callable[..., None], job: Dispatch | Combine) -> None:
@@ -135,14 +139,16 @@ class Traffic:
         send(self.exchange, job)
         receive(self.exchange, job)
 
-    def _step(self, step: Callable[[Any], None], job: Dispatch | Combine) -> None:
+    def step(self, step: Callable[[Any], None], job: Any, name: str) -> None:
         """Leaving a step midway would put this rank's halves out of turn, so it closes the group."""
+        if self.exchange.noted is not None:
+            self.last_job = job
         try:
             step(job)
         except Refused:
             raise
         except BaseException:
-            self.group.internals.health.interrupt(f"{type(job).__name__.lower()}()")
+            self.group.internals.health.interrupt(f"{name}()")
             raise
 
     def _sign(self, key: tuple[Any, ...]) -> int:

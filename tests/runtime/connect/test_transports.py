@@ -15,12 +15,11 @@ from pathlib import Path
 import pytest
 import torch
 from support import disposable
-from support.backends import CPU, TRITON, only_numba
+from support.backends import CPU, only_numba
 from support.layouts import LAYOUTS, NO_MEMORY, laid_out, on_backends
-from support.ranks import fresh_group, send_by_value, start
+from support.ranks import fresh_group
 
 import crossrank as cr
-from crossrank.cli.checked_calls import CheckedCalls
 from crossrank.runtime import logs
 from crossrank.runtime.connect import mesh
 from crossrank.runtime.connect.control import Control
@@ -227,23 +226,3 @@ def work_in_a_container(world):
 
 def test_neither_dev_shm_nor_process_vm_readv_is_needed():
     assert disposable.attempt(CPU, 2, work_in_a_container) == ({0: None, 1: None}, {})
-
-
-def over_nccl(world):
-    """NCCL takes ranks with different host ids for different hosts, and then lets them share a GPU."""
-    os.environ["NCCL_HOSTID"] = f"host{world.rank}"
-    with fresh_group(world, env={"CROSSRANK_HOSTID": "ab"[world.rank]}) as group:
-        assert group.internals.network.name == "NCCL"
-        calls = CheckedCalls(group, 1 << 20)
-        for kind in ["all_reduce, default", "all_to_all", "sendrecv", "dispatch and combine, high_throughput"] * 4:
-            calls.make(kind)
-        assert not any(calls.wrong().values())
-        with pytest.raises(cr.MismatchError):
-            cr.all_reduce(torch.ones(8 + group.rank, device=group.device), group)
-    assert torch.ones(3, device=world.device).sum() == 3
-
-
-@pytest.mark.gpu
-def test_nccl_carries_the_calls_between_distinct_gpus():
-    with start(TRITON, 2) as pool:
-        pool.run(send_by_value(over_nccl))

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -96,6 +96,20 @@ class CudaLink:
             self.start(self.order.next(), launch, signature, *arguments)
         else:
             launch.start(self.order.next(), self.arguments, signature, *arguments)
+
+    def bind(self, launches: list[tuple[Any, ...]], addresses: list[int]) -> Callable[[list[int]], None]:
+        """A function that makes earlier calls of `run` again, with other addresses in the places of these."""
+        starts = [launch.bind((self.arguments, *arguments), addresses) for launch, *arguments in launches]
+
+        def run(others: list[int]) -> None:
+            if self._index is not None and current_device() != self._index:
+                with devices.current(self.device):
+                    return run(others)
+            stream = self.order.next()
+            for start in starts:
+                start(stream, others)
+
+        return run
 
     def settle(self) -> None:
         """Before a kernel that reads what peers wrote ahead of a call that only posted."""

@@ -6,7 +6,7 @@ It calls the driver itself: Triton's launcher costs several times as much, and b
 import ctypes
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,31 @@ class Launch:
         self._kernel, self._num_blocks = kernel, num_blocks
         self._options = tuple({"num_warps": num_warps, "enable_fp_fusion": False, **constants}.items())
         self.start: Callable[..., None] = self._interpret if target.INTERPRETED else self._load_and_start
+        self._loaded: tuple[Binary, int] | None = None  # with its device
+
+    def bind(self, arguments: tuple[Any, ...], addresses: Sequence[int]) -> Callable[[int, Sequence[int]], None]:
+        """A function of a stream and of other addresses, which take the places of these among the arguments."""
+        if self._loaded is None:
+
+            def replaced(value: Any, others: Sequence[int]) -> Any:
+                if isinstance(value, tuple):
+                    return tuple(replaced(item, others) for item in value)
+                return others[addresses.index(value)] if value in addresses else value
+
+            return lambda stream, others: self.start(stream, *replaced(arguments, others))
+        config, launch = _prepare(*self._loaded, self._num_blocks, arguments)
+        _packer(config, arguments)(*flatten(arguments))
+        words = memoryview(config).cast("B").cast("Q")
+        numbered = enumerate(flatten(arguments), _ARGUMENTS_AT // 8)
+        places = [(place, addresses.index(value)) for place, value in numbered if value in addresses]
+
+        def start(stream: int, others: Sequence[int]) -> None:
+            words[_STREAM_AT // 8] = stream
+            for place, index in places:
+                words[place] = others[index]
+            launch()
+
+        return start
 
     def compile(self, *arguments: Any) -> Binary:
         return _compile(self._kernel, self._options, _blur(arguments), triton_private.current_device())
@@ -43,7 +68,8 @@ class Launch:
     def load(self, *arguments: Any) -> None:
         """On the current device, which the link makes its own."""
         if not target.INTERPRETED:
-            self.start = _starter(self.compile(*arguments), self._num_blocks, arguments)
+            self._loaded = self.compile(*arguments), triton_private.current_device()
+            self.start = _starter(*self._loaded, self._num_blocks, arguments)
 
     def _load_and_start(self, stream: int, *arguments: Any) -> None:
         self.load(*arguments)
@@ -60,28 +86,44 @@ def _compile(kernel: Any, options: tuple[Any, ...], arguments: tuple[Any, ...], 
         return triton_private.compile_kernel(kernel, arguments, dict(options))
 
 
-def _starter(compiled: Binary, num_blocks: int, example: tuple[Any, ...]) -> Callable[..., None]:
-    device = triton_private.current_device()
+def _starter(compiled: Binary, device: int, num_blocks: int, example: tuple[Any, ...]) -> Callable[..., None]:
+    config, launch = _prepare(compiled, device, num_blocks, example)
+    pack, nested = _packer(config, example), any(isinstance(value, tuple) for value in example[1:])
+    words = memoryview(config).cast("B").cast("Q")
+
+    def start(stream: int, link: tuple[int, ...], *rest: Any) -> None:
+        words[_STREAM_AT // 8] = stream
+        pack(*link, *(flatten(rest) if nested else rest))
+        launch()
+
+    return start
+
+
+def _prepare(
+    compiled: Binary, device: int, num_blocks: int, example: tuple[Any, ...]
+) -> tuple[Any, Callable[[], None]]:
+    """A CUlaunchConfig with room for the arguments behind it, and a function that launches what it then holds."""
     if compiled.needs_scratch:
         raise ValueError(f"{compiled.name} needs scratch from Triton, which a Launch can't give it")
     function = ctypes.c_void_p(context.load_function(compiled.cubin, compiled.name, compiled.shared_bytes, device))
-    kinds = ["f4x" if isinstance(value, float) else "q" for value in flatten(example)]
-    count = len(kinds) + triton_private.NUM_HIDDEN_ARGUMENTS  # which stay null
-    config = ctypes.create_string_buffer(_ARGUMENTS_AT + 8 * count)
+    count = len(flatten(example)) + triton_private.NUM_HIDDEN_ARGUMENTS  # which stay null
+    config, launch_kernel = ctypes.create_string_buffer(_ARGUMENTS_AT + 8 * count), _driver().cuLaunchKernelEx
     struct.pack_into("7I", config, 0, num_blocks, 1, 1, 32 * compiled.num_warps, 1, 1, compiled.shared_bytes)
+    struct.pack_into("QQ", config, _STREAM_AT + 8, ctypes.addressof(_EARLY_START), int(compiled.starts_early))
     pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(config) + _ARGUMENTS_AT + 8 * i for i in range(count)))
-    pack, launch = struct.Struct("=QQQ" + "".join(kinds)).pack_into, _driver().cuLaunchKernelEx
-    attributes, num_attributes = ctypes.addressof(_EARLY_START), int(compiled.starts_early)
-    nested = any(isinstance(value, tuple) for value in example[1:])
 
-    def start(stream: int, link: tuple[int, ...], *rest: Any) -> None:
-        pack(config, _STREAM_AT, stream, attributes, num_attributes, *link, *(flatten(rest) if nested else rest))
-        if launch(config, function, pointers, None):
+    def launch() -> None:
+        if launch_kernel(config, function, pointers, None):
             context.adopt(device)  # a new thread has none
-            if code := launch(config, function, pointers, None):
+            if code := launch_kernel(config, function, pointers, None):
                 raise RuntimeError(f"launching {compiled.name} failed with CUDA error {code}")
 
-    return start
+    return config, launch
+
+
+def _packer(config: Any, example: tuple[Any, ...]) -> Callable[..., None]:
+    kinds = "".join("f4x" if isinstance(value, float) else "q" for value in flatten(example))
+    return functools.partial(struct.Struct(f"={kinds}").pack_into, config, _ARGUMENTS_AT)
 
 
 @functools.cache

@@ -1,0 +1,34 @@
+"""A repeated call takes a shorter way, with the same results and the same refusals."""
+
+import pytest
+import torch
+from support.backends import only_triton
+from support.routing import LAYOUTS, Case, build, same_bits
+
+from crossrank.ep import reference
+
+
+def repeat(group, layout):
+    ep = build(group, layout)
+    cases = [Case(ep, seed, sizes=[4, 3]) for seed in range(2)]  # all alive, and so at different addresses
+    for zero_copy in False, True:
+        for index, case in enumerate(cases):
+            if index:
+                ep._dispatch = ep._combine = None
+            case.round_trip(zero_copy=zero_copy)
+            vars(ep).pop("_dispatch", None), vars(ep).pop("_combine", None)
+    for case in cases if layout == "padded" else ():
+        codes, scales = zip(*map(reference.quantize, case.xs), strict=True)
+        case.check_batch(batch := case.dispatch(fp8=True), codes)
+        same_bits(batch.scales[case.rows(batch)], case.expected(group.rank, scales).tokens)
+        case.check_result(ep.combine(case.run_experts(batch), batch, out=torch.empty_like(case.x)))
+    case.x = case.x.clone()
+    case.x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed"):
+        case.dispatch()
+
+
+@only_triton
+@pytest.mark.parametrize("layout", [pytest.param(each, marks=[pytest.mark.slow] * ("-" in each)) for each in LAYOUTS])
+def test_repeats_with_other_tensors(ranks, layout):
+    ranks(2, repeat, layout)
