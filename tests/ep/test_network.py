@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.backends import only_numba
+from support.backends import on_real_devices, only_numba
 from support.layouts import WITH_NETWORK, count_sent_bytes, hosts_of, laid_out, on_backends
 from support.routing import LAYOUTS, Case, build, same_bits
 
@@ -111,3 +111,37 @@ def failures(world):
 @only_numba
 def test_bad_routing_and_different_calls_raise_on_every_rank(ranks):
     ranks(4, failures)
+
+
+def go_on_with_another_batch(world):
+    """Ranks 0 and 2 have no step with rank 1, and so begin their next call."""
+    with pytest.raises(cr.MismatchError, match="another batch"), laid_out(world, "two-hosts", timeout=30) as group:
+        case = Case(build(group, "ranked"))
+        batch = [case.dispatch(), case.dispatch()][group.rank == 1]
+        case.ep.dispatch(case.x, like=batch, wait=False), case.dispatch(), cr.barrier(group)
+
+
+@only_numba
+def test_a_mismatch_is_found_though_some_ranks_have_gone_on(ranks):
+    ranks(4, go_on_with_another_batch)
+
+
+def mix_compiled_and_eager(world):
+    torch.compiler.reset()
+    with laid_out(world, "uneven-hosts") as group:
+        ep, hosts = build(group, "ranked", hidden=1024, max_tokens=16), hosts_of("uneven-hosts")
+        case = Case(ep, sizes=[2, 1, 0, 3])
+        with ep.batches_up_to(8):
+            batch = case.dispatch()
+            with pytest.raises(ValueError, match=r"batches_up_to\(8\)"):
+                Case(ep, sizes=[9] * 4).dispatch()
+        combine = torch.compile(ep.combine, fullgraph=True, backend="eager")
+        case.check_result(combine(case.run_experts(batch), batch), hosts)
+        batch = torch.compile(ep.dispatch, fullgraph=True, backend="eager")(case.x, case.ids, case.weights)
+        with ep.batches_up_to(4):
+            case.check_result(ep.combine(case.run_experts(batch), batch), hosts)
+
+
+@on_real_devices
+def test_a_batch_keeps_its_padding_between_compiled_and_eager_calls(ranks):
+    ranks(4, mix_compiled_and_eager)

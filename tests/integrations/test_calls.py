@@ -93,6 +93,13 @@ def send_before_receiving(rank, size, device):
         for work in works + dist.batch_isend_irecv(operations):
             work.wait()
         assert torch.equal(out, torch.stack([x - rank + previous, x - rank + following]))
+    # Receives go on while a collective waits on the stream on which they were posted.
+    dist.all_reduce(token := torch.ones(1, device=device))
+    works = [dist.irecv(row, 1) for row in out] if rank == 0 else []
+    for row in out if rank == 1 else ():
+        dist.send(row, 0)
+    dist.all_reduce(token)
+    assert all(work.wait() for work in works) and token == size * size
     # An asynchronous collective doesn't hold up a message that its peer waits for first.
     total, note = torch.ones(1), torch.tensor([rank])
     if rank == 1:

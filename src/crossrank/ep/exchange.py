@@ -82,6 +82,10 @@ class Exchange(abc.ABC):
             return f"an expert of rank {rank} was sent {{}} rows, but its capacity is {limit}"
         return f"the batch of rank {rank} has {{}} rows, but its tensor only {limit}"
 
+    def known_capacity(self) -> int:
+        """Across islands, the tokens that every rank's next batch is padded to; 0 if that isn't known."""
+        return 0
+
     @abc.abstractmethod
     def view(self, lane: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """The lane's tokens for a zero-copy batch."""

@@ -32,29 +32,33 @@ def outside_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def _common(traffic: Traffic, routing: Routing, limit: int) -> tuple[Any, ...]:
-    sizes = routing.num_sent, routing.num_slots, routing.max_entries
+    sizes = routing.num_sent, routing.num_slots, routing.max_entries, routing.capacity
     return traffic.group.internals.order, traffic.handle, routing.table, *sizes, limit
 
 
 def _ep_dispatch(
-    order: Tensor, handle: int, table: Tensor, num_sent: int, num_slots: int, max_entries: int, limit: int,
+    order: Tensor, handle: int, table: Tensor, num_sent: int, num_slots: int, max_entries: int,
+    capacity: int, limit: int,
     x: Tensor, scales: Tensor | None, ids: Tensor | None, weights: Tensor | None, quantize: bool, round_scales: bool,
     tokens: Tensor, token_scales: Tensor | None, token_weights: Tensor | None, kept_weights: Tensor | None,
 ) -> None:  # fmt: skip
     traffic = by_handle[handle]
     routing = Routing(traffic.settings, num_sent, num_slots, max_entries, table.device, table)
+    routing.capacity = capacity
     outputs = tokens, token_scales, token_weights, kept_weights
     job = Dispatch(routing, x, scales, ids, weights, quantize, round_scales, limit, *outputs)
     traffic.dispatch_whole(job)
 
 
 def _ep_combine(
-    order: Tensor, handle: int, table: Tensor, num_sent: int, num_slots: int, max_entries: int, limit: int,
+    order: Tensor, handle: int, table: Tensor, num_sent: int, num_slots: int, max_entries: int,
+    capacity: int, limit: int,
     y: Tensor, out: Tensor, weights: Tensor | None, row_weights: Tensor | None,
     values: Tensor | None, out_values: Tensor | None,
 ) -> None:  # fmt: skip
     traffic = by_handle[handle]
     routing = Routing(traffic.settings, num_sent, num_slots, max_entries, table.device, table)
+    routing.capacity = capacity
     job = Combine(routing, y, out, weights, row_weights, values, out_values, limit)
     traffic.combine_whole(job)
 

@@ -200,6 +200,8 @@ class ExpertParallel:
         if like is None:
             max_entries = max(settings.size * exchange.max_tokens, 0 if settings.by_expert else room[0])
             routing = Routing(settings, x.shape[0], num_slots, max_entries, self.group.device)
+            if compiling and settings.across_islands:  # a graph's operators pass on nothing that they find out
+                routing.capacity = exchange.known_capacity() or exchange.max_tokens
         else:
             routing = like._routing
         job = Dispatch(

@@ -265,6 +265,23 @@ def test_a_rank_that_stops_while_data_moves_leaves_no_wait_in_gloo(backend):
     assert not disposable.attempt(backend, 4, stop_while_data_moves)[1]
 
 
+def stop_after_the_island_has_agreed(world):
+    pids, group = world.internals.control.gather(os.getpid(), "pids"), laid_out(world, "two-hosts", timeout=1.5)
+    warm(group)
+    if group.rank == 3:
+        group.internals.network._engine.post = lambda transfer: os.kill(os.getpid(), signal.SIGSTOP) or os._exit(0)
+    with raises_promptly(cr.StallError, group, 1.5) as caught:
+        cr.all_reduce(ones(group, 4096), group)
+    world.internals.control.gather(None, "the waits' end", [0, 1, 2])
+    group.rank or os.kill(pids[3], signal.SIGCONT), group.close()
+    return caught.value.ranks
+
+
+@only_numba
+def test_a_stall_in_the_middle_of_a_call_names_no_rank_that_only_waits(backend):
+    assert disposable.attempt(backend, 4, stop_after_the_island_has_agreed)[0] == dict.fromkeys(range(3), [3])
+
+
 def interrupt(world, layout, call):
     group = laid_out(world, layout)
     warm(group)

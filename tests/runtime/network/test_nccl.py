@@ -81,6 +81,8 @@ def replay_graphs(world, letters):
             batch = case.dispatch()
             return ep.combine(batch.tokens, batch)
 
+        for case in cases:
+            round_trip(case)
         trips = [capture(lambda case=case: round_trip(case)) for case in cases]
         for value in range(4):
             x.fill_(value), sums[0].replay()

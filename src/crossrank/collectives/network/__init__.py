@@ -44,6 +44,7 @@ def _collective(group: Group, call: AllReduce | Exchange) -> Plan:
     def run(x: Tensor, out: Tensor) -> None:
         network.check_capture(text)
         if clones and x.data_ptr() == out.data_ptr():
+            island.link.catch_up()
             x = x.detach().clone()
         src, dst = x.data_ptr(), out.data_ptr()
         try:

@@ -61,7 +61,6 @@ class NetworkExchange(Exchange):
         self._ends = target.implementation(__name__, group.device).Ends(self, geography, trips, islands)
         padding = max_tokens * settings.top_k * settings.hidden * settings.dtype.itemsize
         self._always_full = not self._ends.sends_padding or padding <= _NEGLIGIBLE_BYTES
-        self._agreed: dict[int, int] = {}  # for each of this rank's batch sizes, the capacity that it last had
         self._marks: dict[tuple[int, int | None], tuple[Mark, str]] = {}
         self._pending: list[Any] = [None] * NUM_LANES
 
@@ -70,6 +69,12 @@ class NetworkExchange(Exchange):
 
     def view_scales(self, lane: int, shape: tuple[int, ...]) -> Tensor:
         return self._within.view_scales(lane, shape)
+
+    def known_capacity(self) -> int:
+        """0 if the ranks must first tell each other their sizes."""
+        if self._always_full:
+            return self.max_tokens
+        return 0 if self.batch_limit is None else min(_round_up(self.batch_limit), self.max_tokens)
 
     @_as_a_whole
     def send_dispatch(self, job: Dispatch) -> None:
@@ -126,50 +131,49 @@ class NetworkExchange(Exchange):
     def receive_combine(self, job: Combine) -> None:
         if not job.wait:
             results, self._pending[job.lane] = self._pending[job.lane], None
+            self._island.link.catch_up()
             for out, result in zip((job.out, job.out_values), results, strict=True):
                 if out is not None:
                     with torch.inference_mode():
                         out.copy_(result)
+                    if result.is_cuda:
+                        result.record_stream(torch.cuda.current_stream(result.device))
 
     def _begin(
         self, job: Dispatch | Combine, has_routing: bool, trips: Callable[..., Any], form: tuple[Any, ...]
     ) -> tuple[int, Any, str]:
         """Marks the call. Returns the tokens that each rank's batch is padded to, the trip for that, and the call."""
         routing, network = job.routing, self._network
-        capacity = stated = self._known_capacity(routing.num_sent)
-        if has_routing and routing.capacity:
-            capacity, stated = routing.capacity, 0  # the batch's serial vouches for it
+        capacity = routing.capacity or self.known_capacity()
+        if not capacity and self.group.internals.capturable and devices.is_capturing(self.group.device):
+            capacity = self._agree(routing.num_sent, "the capture of a dispatch", "captured sizes")
+        stated = None if has_routing else capacity  # a batch's serial vouches for its capacity
         mark, call = self._marks.get((job.signature, stated)) or self._sign(job.signature, stated)
         try:
-            network.check_capture(call, waits_for_host=capacity is None)
+            network.check_capture(call)
             trip = capacity and trips(capacity, *form)
         except ValueError as error:
             raise Refused(str(error)) from None
         try:
-            network.mark(mark, routing.table if has_routing else None, at_once=capacity is None)
-            if capacity is None:
-                most = max(self.group.internals.control.gather(routing.num_sent, call, channel="batch sizes"))
-                capacity = self._agreed[routing.num_sent] = min(_round_up(most), self.max_tokens)
-                trip = trips(capacity, *form)
+            network.mark(mark, routing.table if has_routing else None, at_once=not capacity)
+            if not capacity:
+                trip = trips(capacity := self._agree(routing.num_sent, call, "batch sizes"), *form)
         except BaseException as error:
             network.fail(error, call)
         return capacity, trip, call
 
-    def _known_capacity(self, num_tokens: int) -> int | None:
-        """None if the ranks must first tell each other their sizes, from host to host."""
-        if self._always_full:
-            return self.max_tokens
-        if self.batch_limit is not None:
-            return min(_round_up(self.batch_limit), self.max_tokens)
-        return self._agreed.get(num_tokens) if devices.is_capturing(self.group.device) else None
+    def _agree(self, num_tokens: int, call: str, channel: str) -> int:
+        """From host to host, without waiting for any GPU."""
+        try:
+            sizes = self.group.internals.control.gather(num_tokens, call, channel=channel)
+        except BaseException as error:
+            self._network.fail(error, call)
+        return min(_round_up(max(sizes)), self.max_tokens)
 
     def _sign(self, signature: int, capacity: int | None) -> tuple[Mark, str]:
         call = self._island.health.block.describe(self._island.rank, signature)
-        call += (
-            ", with sizes that the hosts exchange"
-            if capacity is None
-            else f", up to {capacity} tokens" * bool(capacity)
-        )
+        if capacity is not None:
+            call += f", up to {capacity} tokens" if capacity else ", with sizes that the hosts exchange"
         self._marks[signature, capacity] = Mark(self._island.sign(call, for_good=True)), call
         return self._marks[signature, capacity]
 

@@ -19,6 +19,7 @@ def all_reduce(group: Group, x: Tensor, options: Options) -> None:
     elif options.op == "sum" and options.factor is None:
         with torch.inference_mode(x.is_inference()), torch.no_grad():
             x.copy_(_sparse_sum(group, x.coalesce()))
+        group.synchronize()
     else:
         raise ValueError("sparse tensors can only be reduced by SUM")
 

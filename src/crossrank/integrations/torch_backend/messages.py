@@ -8,7 +8,7 @@ CUDA tensors pass through host memory: a kernel that waited for a message would 
 of whatever it does before it posts the matching call.
 """
 
-import collections
+import functools
 import threading
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ class _Receive(NamedTuple):
     src: int | None
     tag: int
     tensor: Tensor
-    stream: torch.cuda.Stream | None
+    ready: torch.cuda.Event | None  # after which a CUDA tensor may be written
     work: Work
 
     def wants(self, src: int, tag: int) -> bool:
@@ -49,7 +49,7 @@ class _Receive(NamedTuple):
 class Messages:
     def __init__(self, group: Group) -> None:
         self._group, self._control, self._health = group, group.internals.control, group.internals.health
-        self._senders: dict[int, Sequencer] = collections.defaultdict(Sequencer)
+        self._senders = [Sequencer() for _ in range(group.size)]
         self._receiver, self._is_receiving = Sequencer(), False
         self._lock = threading.Lock()
         self._open: list[_Receive] = []  # no item of one of these lists matches any of the other
@@ -70,8 +70,8 @@ class Messages:
 
     def receive(self, tensor: Tensor, src: int | None, tag: int) -> Work:
         self._check(tensor, src)
-        stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
-        receive = _Receive(src, tag, tensor, stream, Work([tensor]))
+        ready = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+        receive = _Receive(src, tag, tensor, ready, Work([tensor], self._receiver))
         with self._lock:
             index = next((i for i, each in enumerate(self._early) if receive.wants(each.src, each.tag)), None)
             if index is None:
@@ -89,7 +89,7 @@ class Messages:
 
     def close(self) -> None:
         """Finish the sends. A receive that nothing has answered by then is abandoned."""
-        for sequencer in self._senders.values():
+        for sequencer in self._senders:
             sequencer.close()
         if self._receiver.last and not self._receiver.last.ended.wait(1):
             self._health.interrupt("an irecv that was never waited for")
@@ -171,9 +171,21 @@ class Messages:
                 sent = f"send({type_name(data.dtype)}[{data.numel()}], dst={self._group.rank}, tag={tag})"
                 self._health.fail(MismatchError({src: sent, self._group.rank: str(receive)}))
             if data.data_ptr() != tensor.data_ptr():
-                # A copy from pageable memory has ended when it returns.
-                with torch.cuda.stream(receive.stream), torch.inference_mode():
-                    tensor.copy_(data.reshape(tensor.shape))
+                _copy(tensor, data, receive.ready)
         except Exception as error:
             failure = error
         receive.work.finish(failure)
+
+
+def _copy(tensor: Tensor, data: Tensor, ready: torch.cuda.Event | None) -> None:
+    """On a stream of its own: by now the caller's may hold a collective that waits for what comes after this message."""
+    stream = None if ready is None else _side_stream(tensor.device)
+    with torch.cuda.stream(stream), torch.inference_mode():
+        if ready is not None:
+            ready.wait(stream)
+        tensor.copy_(data.reshape(tensor.shape))  # which has ended when it returns
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

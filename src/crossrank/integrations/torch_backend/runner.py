@@ -20,7 +20,7 @@ Call = Callable[[Group], object]
 
 class Runner:
     def __init__(self, cpu: Group) -> None:
-        self.cpu, self.sequencer = cpu, Sequencer()
+        self.cpu, self.sequencer = cpu, Sequencer(nests=True)
         self.cuda: Group | None = None
         self._stream: torch.cuda.Stream | None = None
 
@@ -61,7 +61,8 @@ class Runner:
         with torch.cuda.stream(stream), torch.inference_mode():
             call(group)
             for tensor in tensors if stream is not None else ():
-                tensor.record_stream(stream)  # the caller may drop it before the call has run
+                if not tensor.is_sparse:  # for which the host has waited
+                    tensor.record_stream(stream)  # the caller may drop it before the call has run
             return StreamWork(results, group)
 
     def _join(self, device: torch.device) -> Group:

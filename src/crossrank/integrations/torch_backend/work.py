@@ -16,8 +16,10 @@ from crossrank.runtime.group import Group
 class Work(dist.Work):
     """A call whose results go into `tensors`, and that the host carries out."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
+    def __init__(self, tensors: list[Tensor], sequencer: "Sequencer | None" = None) -> None:
+        """`sequencer` is the one whose thread is to finish it."""
         super().__init__()
+        self._sequencer = sequencer
         self.source = -1  # of a message
         self.ended = threading.Event()
         self._tensors = tensors
@@ -36,6 +38,8 @@ class Work(dist.Work):
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         """Without a timeout of its own, the group's bounds it."""
+        if not self.ended.is_set() and self._sequencer and self._sequencer.is_current:
+            raise RuntimeError("a message's callback can't wait for a later message, which its own thread would move")
         if not self.ended.is_set() and not self.ended.wait(timeout.total_seconds() if timeout else None):
             raise _Unfinished(f"the call hasn't ended after {timeout}")
         if self._error:
@@ -145,26 +149,32 @@ class _Unfinished(TimeoutError, RuntimeError):
 class Sequencer:
     """Runs tasks in order on a thread, which starts with the first."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, nests: bool = False) -> None:
+        """With `nests`, a task that a future's callback submits runs at once, since the callback may wait for it."""
+        self._nests = nests
         self.last: Work | None = None  # None once it is known to have ended
         self._tasks: queue.SimpleQueue[tuple[Callable[[], object], Work] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._lock = threading.RLock()
 
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def submit(self, task: Callable[[], object], tensors: list[Tensor]) -> Work:
-        if threading.current_thread() is self._thread:  # a future's callback, which may wait for what it starts
+        if self._nests and self.is_current:
             return _perform(task, Work(tensors))
         with self._lock:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="crossrank backend", daemon=True)
                 self._thread.start()
-            self.last = work = Work(tensors)
+            self.last = work = Work(tensors, self)
             self._tasks.put((task, work))
         return work
 
     def drain(self) -> None:
         """Wait for the tasks. Their errors are for their own handles."""
-        if self.last is not None and threading.current_thread() is not self._thread:
+        if self.last is not None and not self.is_current:
             marker = self.submit(lambda: None, [])  # which follows the last task's callbacks too
             marker.ended.wait()
             with self._lock:

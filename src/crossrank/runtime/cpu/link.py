@@ -30,6 +30,9 @@ class CpuLink:
     def barrier(self, signature: int) -> None:
         signals.barrier(self.address, signature)
 
+    def catch_up(self) -> None:
+        """There is no stream."""
+
     def synchronize(self) -> None:
         """CPU calls have ended when they return."""
 
@@ -63,7 +66,7 @@ class CpuLink:
         me = health.members[self.rank]
         if gone:
             health.fail(failures.lost(health.members[gone[0]], me, health.block.describe(self.rank, signature)))
-        if missing and waited_ns > health.timeout * 1e9:
+        if missing and waited_ns > health.patience * 1e9:
             call = health.block.describe(self.rank, signature)
             health.fail(failures.stalled([health.members[rank] for rank in missing], me, call, health.timeout))
         if missing and waited_ns > status.LONG_WAIT_NS and not self._wait.warned:

@@ -80,7 +80,7 @@ class CudaLink:
         }
         self._scratch = heap.allocate(layout.scratch_bytes(self.multiprocessors), SET_UP)
         local = torch.zeros(layout.LOCAL_BYTES // 8, dtype=torch.int64)
-        local[layout.STATUS // 8], local[layout.TIMEOUT_NS // 8] = health.block.address, int(health.timeout * 1e9)
+        local[layout.STATUS // 8], local[layout.TIMEOUT_NS // 8] = health.block.address, int(health.patience * 1e9)
         self._local = local.to(device)
         self.arguments = heap.base, heap.stride, self.rank, self.size, self._local.data_ptr()
         self.order = StreamOrder(device)
@@ -110,6 +110,10 @@ class CudaLink:
                 start(stream, others)
 
         return run
+
+    def catch_up(self) -> None:
+        """Make the current stream follow this rank's earlier calls, ahead of work that PyTorch launches."""
+        self.order.next()
 
     def settle(self) -> None:
         """Before a kernel that reads what peers wrote ahead of a call that only posted."""

@@ -3,8 +3,8 @@
 import contextlib
 import copy
 import os
-from collections.abc import Callable, Iterator
-from typing import NoReturn
+from collections.abc import Collection, Iterator
+from typing import NoReturn, Protocol
 
 from crossrank.errors import Error, MismatchError, RoutingError
 from crossrank.runtime.connect.control import Control
@@ -12,6 +12,14 @@ from crossrank.runtime.health import failures, status
 from crossrank.runtime.health.naming import Naming
 from crossrank.runtime.health.status import StatusBlock
 from crossrank.runtime.network import workers
+
+_HEAD_START_SECONDS = 0.3
+
+
+class NetworkWatch(Protocol):
+    def look(self) -> None: ...
+
+    def complete(self, error: MismatchError, signatures: Collection[int]) -> MismatchError: ...
 
 
 class Health:
@@ -27,6 +35,11 @@ class Health:
     @property
     def timeout(self) -> float:
         return self._control.timeout
+
+    @property
+    def patience(self) -> float:
+        """Of a wait within the island. The peer may itself be waiting for the network, whose watch knows for whom."""
+        return self.timeout + _HEAD_START_SECONDS * (len(self.members) < self._control.size)
 
     def check(self) -> None:
         """Raise the group's error, if it has one. This doesn't wait."""
@@ -81,20 +94,21 @@ class Health:
         return [peer for peer in range(self.block.size) if self.block.words[status.DEPARTED + peer]]
 
     def mismatch(self, signatures: dict[int, int]) -> MismatchError:
-        return MismatchError({self.members[r]: self.block.describe(r, s) for r, s in signatures.items()})
+        error = MismatchError({self.members[r]: self.block.describe(r, s) for r, s in signatures.items()})
+        return network.complete(error, signatures.values()) if (network := self._network) else error
 
     def warn_of_wait(self, peers: list[int], signature: int) -> None:
         call = self.block.describe(self.block.rank, signature)
         failures.warn_of_wait([self.members[peer] for peer in peers], self._control.rank, call)
 
-    def follow(self, look: Callable[[], None] | None, seconds: float = 0.1) -> None:
-        """What else the reporter thread does in `look_around`, and how often it calls that."""
-        self._look, self.look_seconds = look, seconds
+    def follow(self, network: NetworkWatch | None, seconds: float = 0.1) -> None:
+        """`seconds` is how often the reporter thread calls `look_around`."""
+        self._network, self.look_seconds = network, seconds
 
     def look_around(self) -> None:
         """Tell other islands of a failure that a kernel found, and log a kernel's long wait."""
-        if look := self._look:
-            look()
+        if network := self._network:
+            network.look()
         record = self.block.record(self.block.rank)
         if self.error() is None and record[status.AWAITED]:
             peers, record[status.AWAITED] = self._peers(record[status.AWAITED]), 0

@@ -35,6 +35,7 @@ class GlooCarrier(Carrier):
 
     def mark(self, mark: Mark, subject: Tensor | None, at_once: bool) -> None:
         self._health.check()
+        self._island.link.catch_up()
         number = 0 if subject is None else int(subject[0]) & 0xFFFFFFFF
         self._num_calls += 1
         self._tag = mark.signature + 0x9E3779B1 * number

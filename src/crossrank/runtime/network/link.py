@@ -56,7 +56,7 @@ class Network:
             self.close()
             raise
         self.capturable = self._carrier.capturable
-        self._health.follow(self._watch.look, POLL_SECONDS)
+        self._health.follow(self._watch, POLL_SECONDS)
 
     def prepare(self, sends: Sequence[Span], receives: Sequence[Span], *, spoiled: bool = False) -> Step:
         """A step, which any call may take. A `spoiled` one is for a call that this rank already knows to be wrong."""

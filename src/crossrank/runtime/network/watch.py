@@ -7,8 +7,9 @@ A rank whose step has stood still from one look to the next asks its peers how f
     after the timeout, some haven't begun the call       StallError, also for those whose watch no longer answers
 """
 
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple, NoReturn
 
 from crossrank.errors import Error, MismatchError
@@ -56,7 +57,7 @@ class Watch:
         self._gone_since: dict[int, float] = {}
         self._last: _Progress | None = None
         self._since = self._asked = 0.0
-        self._warned = False
+        self._warned, self._hearing = False, threading.RLock()
 
     def look(self) -> None:
         if self._health.error() is None:
@@ -73,6 +74,21 @@ class Watch:
             time.sleep(0.002)
         call = self._describe(self._last.signature) if self._last else "a call"
         raise failures.cut_off(peer, self._control.rank, call, reason)
+
+    def complete(self, error: MismatchError, signatures: Collection[int]) -> MismatchError:
+        """Add the other islands' calls to a mismatch that this one has found, as far as they are made in a moment."""
+        own, start = self._read(), time.monotonic()
+        if own is None or own.posted == own.finished or own.signature not in signatures:
+            return error
+        while (now := time.monotonic()) < start + _EXPLAIN_SECONDS and self._control.error is None:
+            self._hear(own, now)
+            if not (unknown := set(self._peers) - error.calls.keys() - self._in_call(own, start).keys()):
+                break
+            self._tell(sorted(unknown), own, _ASKING)
+            self._control.read(POLL_SECONDS)
+        if isinstance(self._control.error, MismatchError):
+            return self._control.error
+        return MismatchError({peer: news.text for peer, news in self._in_call(own, start).items()} | error.calls)
 
     def take_leave(self, *, until_received: bool) -> None:
         """Tell the peers what this rank has finished. NCCL's kernel may end before its proxy has sent everything."""
@@ -94,14 +110,7 @@ class Watch:
         gone = [peer for peer in self._peers if self._control.has_left(peer)]  # first: its last news is then in
         if (own := self._read()) is None:
             return
-        for peer in self._peers:
-            inbox = self._control.inbox(peer, _CHANNEL)
-            while inbox:
-                progress, text, detail, kind = inbox.popleft()
-                if peer not in self._news or self._news[peer].kind != _LEAVING:
-                    self._news[peer] = _News(_Progress(*progress), text, detail, kind, now)
-                if kind == _ASKING:
-                    self._tell([peer], own, _ANSWERING)
+        self._hear(own, now)
         if own != self._last or own.posted == own.finished:
             self._last, self._since, self._asked, self._warned = own, now, 0.0, False
             self._gone_since.clear()
@@ -112,19 +121,30 @@ class Watch:
         if (error := self._judge(own, gone, now)) and self._read() == own:
             self._health.abort(error)
 
+    def _hear(self, own: _Progress, now: float) -> None:
+        with self._hearing:
+            for peer in self._peers:
+                inbox = self._control.inbox(peer, _CHANNEL)
+                while inbox:
+                    progress, text, detail, kind = inbox.popleft()
+                    if peer not in self._news or self._news[peer].kind != _LEAVING:
+                        self._news[peer] = _News(_Progress(*progress), text, detail, kind, now)
+                    if kind == _ASKING:
+                        self._tell([peer], own, _ANSWERING)
+
     @property
     def _interval(self) -> float:
         return min(1.0, self.timeout / 8)
 
     def _judge(self, own: _Progress, gone: list[int], now: float) -> Error | None:
         rank, waited = self._control.rank, now - self._since
-        if mismatch := self._compare(own):
-            return mismatch
         missing = [peer for peer in self._peers if not self._has_begun(peer, own, now)]
+        if not missing and (mismatch := self._compare(own)):
+            return mismatch
         for peer in gone:
             if self._is_lost(peer, own, bool(set(missing) - set(gone)), now):
                 return self._control.loss_of(peer, self._describe(own.signature))
-        late = [peer for peer in missing if peer not in gone]
+        late = self._culprits([peer for peer in missing if peer not in gone], now)
         if waited > self.timeout:
             remote = [peer for peer in self._peers if peer not in self._island.members]
             awaited = late or (transfer.awaited if (transfer := self.transfer) else remote)
@@ -135,25 +155,40 @@ class Watch:
         return None
 
     def _compare(self, own: _Progress) -> MismatchError | None:
-        fresh = {peer: news.progress.call for peer, news in self._news.items() if news.time >= self._since}
-        if any(fresh.get(peer) != own.call for peer in self._peers):
-            return None
-        mine = _News(own, self._describe(own.signature), self._describe(own.detail), _ASKING, 0.0)
-        everyone = dict(sorted({**self._news, self._control.rank: mine}.items()))
+        """Ranks that have no step with the odd one may have gone on, if only their batches differ."""
+        everyone = self._in_call(own, self._since)
+        mine = everyone[self._control.rank] = _News(own, *map(self._describe, (own.signature, own.detail)), _ASKING, 0)
         if len({news.progress.signature for news in everyone.values()}) > 1:
             return MismatchError({rank: news.text for rank, news in everyone.items()})
-        if sum(news.progress.balance for news in everyone.values()) & _VALUE:
+        if len(everyone) == self._control.size and sum(news.progress.balance for news in everyone.values()) & _VALUE:
             return MismatchError({rank: news.detail for rank, news in everyone.items()})
-        others = [rank for rank, news in everyone.items() if news.progress.subject != everyone[0].progress.subject]
-        return (
-            MismatchError({rank: OTHER_BATCH if rank in others else mine.text for rank in everyone}) if others else None
-        )
+        subject = everyone[min(everyone)].progress.subject
+        calls = {
+            rank: mine.text if news.progress.subject == subject else OTHER_BATCH for rank, news in everyone.items()
+        }
+        return MismatchError(calls) if OTHER_BATCH in calls.values() else None
+
+    def _in_call(self, own: _Progress, since: float) -> dict[int, _News]:
+        return {
+            peer: news
+            for peer, news in list(self._news.items())
+            if news.time >= since and news.progress.call == own.call
+        }
+
+    def _answers(self, peer: int, now: float) -> bool:
+        return peer in self._news and now - self._news[peer].time < 3 * self._interval + 5 * POLL_SECONDS
 
     def _has_begun(self, peer: int, own: _Progress, now: float) -> bool:
-        news = self._news.get(peer)
-        if news is None or now - news.time > 3 * self._interval + 5 * POLL_SECONDS:
-            return False
-        return (news.progress.call - own.call) & status.CALL_TAGS <= status.CALL_TAGS // 2
+        return self._answers(peer, now) and (self._news[peer].progress.call - own.call) & status.CALL_TAGS < 1 << 14
+
+    def _culprits(self, late: list[int], now: float) -> list[int]:
+        """A rank that answers and is itself waiting, in an earlier call, is not the cause."""
+        waiting = [
+            p
+            for p in late
+            if self._answers(p, now) and self._news[p].progress.posted != self._news[p].progress.finished
+        ]
+        return [peer for peer in late if peer not in waiting] or late
 
     def _is_lost(self, peer: int, own: _Progress, others_missing: bool, now: float) -> bool:
         """A peer may leave right after its last call, while this rank is still waiting in that call for another."""
