@@ -33,7 +33,7 @@ whether a replay has used the lane since the send.
 
 import abc
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -67,8 +67,7 @@ class Exchange(abc.ABC):
     nbytes: int  # of shared memory, on each rank
     name: str  # the same on every rank, and different for each Exchange of a group
     batch_limit: int | None = None  # the most tokens that any rank now has, if the caller has said so
-    can_repeat = False  # whether it is nothing but launches, which it lists in `noted` unless that is None
-    noted: list[tuple[Any, ...]] | None = None
+    can_repeat = False  # whether a call is nothing but launches, once `begin_repeat` has been called
 
     def __init__(self, group: Group, settings: Settings, max_tokens: int, totals: Totals) -> None:
         self.group, self.settings, self.max_tokens = group, settings, max_tokens
@@ -85,6 +84,13 @@ class Exchange(abc.ABC):
     def known_capacity(self) -> int:
         """Across islands, the tokens that every rank's next batch is padded to; 0 if that isn't known."""
         return 0
+
+    def begin_repeat(self, signature: int, num_tokens: int) -> int:
+        """The capacity of a dispatch that is sure to follow, as noted launches or else in the usual way."""
+        return 0
+
+    def end_repeat(self) -> None:  # noqa: B027
+        """It did follow as noted launches."""
 
     @abc.abstractmethod
     def view(self, lane: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

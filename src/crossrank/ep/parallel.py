@@ -106,8 +106,8 @@ class ExpertParallel:
         options = _Dispatching(num_slots, rows, quantize, bool(round_scales), tracked, bool(zero_copy), bool(wait))
         arguments = *inputs, out, like, options
         if repeats and not tracked:
-            key = functools.partial(repeats.key_of_dispatch, inputs, zero_copy, fp8, round_scales)
-            return self._in_turn(self._noting, key, repeats.note_dispatch, inputs, self._dispatch, arguments)
+            key = inputs, zero_copy, fp8, round_scales
+            return self._in_turn(repeats.note_dispatch, functools.partial(self._dispatch, *arguments), *key)
         return self._dispatch(*arguments) if compiling else self._in_turn(self._dispatch, *arguments)
 
     def combine(
@@ -139,9 +139,9 @@ class ExpertParallel:
         rows = self._arguments.results(expert_out, slot_values, out, batch, tracked)
         arguments = expert_out, batch, weights, out, slot_values, rows, tracked, bool(wait)
         if repeats and not tracked:
-            inputs = repeats.inputs_of_combine(expert_out, batch, out)
-            key = functools.partial(repeats.key_of_combine, inputs, batch)
-            return self._in_turn(self._noting, key, repeats.note_combine, inputs, self._combine, arguments)
+            return self._in_turn(
+                repeats.note_combine, functools.partial(self._combine, *arguments), expert_out, batch, out
+            )
         return self._combine(*arguments) if compiling else self._in_turn(self._combine, *arguments)
 
     @contextlib.contextmanager
@@ -167,24 +167,6 @@ class ExpertParallel:
 
     def __repr__(self) -> str:
         return self._settings.description
-
-    def _noting(
-        self,
-        key_of: Callable[[], Any],
-        note: Callable[..., None],
-        inputs: Any,
-        call: Callable[..., Any],
-        arguments: Any,
-    ) -> Any:
-        """Make a call that may be repeated."""
-        exchange, key = self._traffic.exchange, key_of()
-        try:
-            exchange.noted = launches = []
-            result = call(*arguments)
-            note(key, inputs, self._traffic.last_job, launches)
-        finally:
-            exchange.noted = self._traffic.last_job = None
-        return result
 
     def _dispatch(
         self, x: Tensor, scales: Tensor | None, topk_ids: Tensor | None, topk_weights: Tensor | None,

@@ -1,4 +1,4 @@
-"""Repeats a waiting dispatch or combine on one island's GPUs, when its tensors are just like those of an earlier one.
+"""Repeats a waiting dispatch or combine on GPUs, when its tensors are just like those of an earlier one.
 
 Checking the arguments and choosing the launches takes several times as long as a small batch does on the GPU. So the
 first call's launches are noted, and a repeat only puts its own tensors' addresses into them.
@@ -13,9 +13,10 @@ from torch import Tensor
 
 from crossrank.checks import Addresses, all_have_strides
 from crossrank.ep.batch import Batch
-from crossrank.ep.jobs import Combine, Dispatch
+from crossrank.ep.jobs import Dispatch
 from crossrank.ep.routing import Routing
 from crossrank.ep.traffic import Traffic
+from crossrank.runtime import devices
 from crossrank.toolchain import torch_private
 
 Inputs = tuple[Tensor | None, ...]
@@ -27,9 +28,10 @@ class _Repeat(NamedTuple):
     alike: Callable[..., bool]
     known: list[Addresses]  # of each input
     makers: list[Callable[[], Tensor] | None]  # of each output
-    launch: Callable[[list[int]], None]  # takes the addresses of the inputs, the outputs and the routing's parts
-    routing: Routing | None
+    launches: dict[int, Callable[[list[int]], None]]  # by capacity; they take all those addresses, and the routing's
+    routing: Routing
     limit: int
+    signature: int
 
     def addresses_of(self, inputs: list[Tensor]) -> list[int] | None:
         if not (all_have_strides(*inputs) and self.alike(*inputs)):
@@ -42,23 +44,26 @@ class _Repeat(NamedTuple):
 
 
 class Repeats:
-    """Its methods are called in the group's turn. They return None, having done nothing, if the call is no repeat."""
+    """Its methods are called in the group's turn. `dispatch` and `combine` return None if the call is no repeat."""
 
     def __init__(self, traffic: Traffic) -> None:
-        self._traffic = traffic
-        self._exchange: Any = traffic.exchange
+        self._traffic, self._exchange, self._device = traffic, traffic.exchange, traffic.group.device
+        self._link: Any = traffic.group.internals.island.link
         self._repeats: dict[Hashable, _Repeat] = {}
 
     def dispatch(self, inputs: Inputs, zero_copy: bool, fp8: bool, round_scales: bool) -> Batch | None:
         """`inputs` are x, scales, ids and weights."""
-        if not (found := self._find(self.key_of_dispatch, inputs, zero_copy, fp8, round_scales)):
+        if not (found := self._find(self._key_of_dispatch, inputs, zero_copy, fp8, round_scales)):
             return None
         (repeat, addresses, key), traffic = found, self._traffic
-        assert repeat.routing is not None
         routing, outputs = repeat.routing.anew(), [make and make() for make in repeat.makers]
+        routing.capacity = self._exchange.begin_repeat(repeat.signature, routing.num_sent)
+        if (launch := repeat.launches.get(routing.capacity)) is None:
+            return None
+        self._exchange.end_repeat()
         addresses += [output.data_ptr() for output in outputs if output is not None]
+        traffic.step(launch, [*addresses, *routing.addresses(), routing.own_ids_address()], "dispatch")
         job = Dispatch(routing, *inputs, False, False, repeat.limit, *outputs, False, zero_copy, True, key[0])  # type: ignore[arg-type]
-        traffic.step(repeat.launch, [*addresses, *routing.addresses()], "dispatch")
         batch = Batch(traffic, self._exchange, job)
         batch._take(job, None, None, job.weights)
         if zero_copy:
@@ -68,43 +73,59 @@ class Repeats:
     def combine(self, y: Tensor, batch: Batch, out: Tensor | None) -> Tensor | None:
         if type(batch) is not Batch or batch._traffic is not self._traffic or batch._finish is not None:
             return None
-        inputs = self.inputs_of_combine(y, batch, out)
-        if not (found := self._find(self.key_of_combine, inputs, batch)):
+        if not (found := self._find(self._key_of_combine, self._inputs_of_combine(y, batch, out), batch)):
             return None
-        repeat, addresses, key = found
+        (repeat, addresses, key), routing = found, batch._routing
+        if (launch := repeat.launches.get(routing.capacity)) is None:
+            return None
         if make := repeat.makers[0]:
             addresses.append((out := make()).data_ptr())
-        self._traffic.step(repeat.launch, [*addresses, *batch._routing.addresses()], "combine")
+        self._traffic.step(launch, [*addresses, *routing.addresses(), routing.own_ids_address()], "combine")
         self._traffic.release(key[0])
         batch._exchange = None
         return out
 
-    def note_dispatch(self, key: Hashable, inputs: Inputs, job: Dispatch, launches: list[Any]) -> None:
+    def note_dispatch(self, call: Callable[[], Batch], inputs: Inputs, *options: bool) -> Batch:
+        """Make a checked call, so that it can be repeated."""
+        key = self._key_of_dispatch(inputs, *options)
+        batch, job, launches = self._watch(call)
         outputs = job.tokens, job.token_scales, job.token_weights, job.kept_weights
         makers = [None if output is None else _maker(torch.empty, output) for output in outputs]
         if job.zero_copy:
             makers[:2] = [None if view is None else view.detach().detach for view in outputs[:2]]
         if job.token_weights is not None and self._traffic.settings.by_expert and torch.is_grad_enabled():
             makers[2] = _maker(torch.zeros, job.token_weights)
-        self._note(key, inputs, outputs, makers, job, launches)
+        self._keep(key, inputs, outputs, makers, job, launches)
+        return batch
 
-    def note_combine(self, key: Hashable, inputs: Inputs, job: Combine, launches: list[Any]) -> None:
-        made = job.out if inputs[2] is None else None
-        self._note(key, inputs, (made,), [None if made is None else _maker(torch.empty, made)], job, launches)
+    def note_combine(self, call: Callable[[], Tensor], y: Tensor, batch: Batch, out: Tensor | None) -> Tensor:
+        key = self._key_of_combine(inputs := self._inputs_of_combine(y, batch, out), batch)
+        result, job, launches = self._watch(call)
+        made = result if out is None else None
+        self._keep(key, inputs, (made,), [None if made is None else _maker(torch.empty, made)], job, launches)
+        return result
 
-    def key_of_dispatch(self, inputs: Any, *options: bool) -> tuple[Any, ...]:
+    def _watch(self, call: Callable[[], Any]) -> tuple[Any, Any, list[Any]]:
+        try:
+            self._traffic.jobs = jobs = []
+            result, launches = self._link.noting(call)
+        finally:
+            self._traffic.jobs = None
+        return result, jobs[0], launches
+
+    def _key_of_dispatch(self, inputs: Any, *options: bool) -> tuple[Any, ...]:
         x, scales, ids, weights = inputs
         kind = scales is None, weights is None, torch.is_grad_enabled(), self._exchange.batch_limit
         return self._traffic.free_lane(), x.shape[0], ids.shape[1], *kind, *options
 
-    def key_of_combine(self, inputs: Any, batch: Batch) -> tuple[Any, ...]:
+    def _key_of_combine(self, inputs: Any, batch: Batch) -> tuple[Any, ...]:
         routing, holds_view = batch._routing, batch._exchange is not None
         lane = batch._lane if holds_view else self._traffic.free_lane()
         is_view = holds_view and inputs[0].data_ptr() == batch._tokens.data_ptr()
         sizes = routing.num_sent, routing.num_slots, routing.max_entries, batch._rows
         return lane, *sizes, holds_view, is_view, inputs[1] is None, inputs[2] is None
 
-    def inputs_of_combine(self, y: Tensor, batch: Batch, out: Tensor | None) -> Inputs:
+    def _inputs_of_combine(self, y: Tensor, batch: Batch, out: Tensor | None) -> Inputs:
         settings = self._traffic.settings
         return y, batch._own_weights if settings.low_latency else batch._weights if settings.by_expert else None, out
 
@@ -116,30 +137,31 @@ class Repeats:
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
             return None
         self._traffic.group.check()
-        return None if addresses is None else (repeat, addresses, key)
+        return None if addresses is None or self._is_captured_across_islands() else (repeat, addresses, key)
 
-    def _note(
-        self,
-        key: Hashable,
-        inputs: Inputs,
-        outputs: Inputs,
-        makers: list[Any],
-        job: Dispatch | Combine,
-        launches: list[Any],
+    def _is_captured_across_islands(self) -> bool:
+        return self._traffic.settings.across_islands and devices.is_capturing(self._device)
+
+    def _keep(
+        self, key: Hashable, inputs: Inputs, outputs: Inputs, makers: list[Any], job: Any, launches: list[Any]
     ) -> None:
         given, made = ([tensor for tensor in tensors if tensor is not None] for tensors in (inputs, outputs))
-        addresses, parts = [tensor.data_ptr() for tensor in (*given, *made)], job.routing.addresses()
+        addresses, routing = [tensor.data_ptr() for tensor in (*given, *made)], job.routing
+        parts = *routing.addresses(), routing.own_ids_address()
         # An argument is taken for a tensor's address if it equals that, so no two may be equal.
-        if len({0, *addresses, *parts}) < 1 + len(addresses) + len(set(parts)) or torch_private.num_dispatch_modes():
+        if len({0, *addresses, *parts}) < 1 + len(addresses) + len(set(parts)):
             return
         if any(tensor.requires_grad or not tensor.is_contiguous() or tensor.data_ptr() & 15 for tensor in given):
             return
+        if torch_private.num_dispatch_modes() or self._is_captured_across_islands():
+            return
         if len(self._repeats) >= _MOST_KEPT:
             self._repeats.clear()
-        launch = self._traffic.group.internals.island.link.bind(launches, [*addresses, *parts])  # type: ignore[union-attr]
-        routing = job.routing.anew(allocate=False) if isinstance(job, Dispatch) else None
-        known = [Addresses() for _ in given]
-        self._repeats[key] = _Repeat(torch_private.guard_like(*given), known, makers, launch, routing, job.limit)
+        if key not in self._repeats or not self._repeats[key].alike(*given):
+            known, blank = [Addresses() for _ in given], routing.anew(allocate=False)
+            alike = torch_private.guard_like(*given)
+            self._repeats[key] = _Repeat(alike, known, makers, {}, blank, job.limit, job.signature)
+        self._repeats[key].launches[routing.capacity] = self._link.bind(launches, [*addresses, *parts])
 
 
 def _maker(new: Callable[..., Tensor], like: Tensor) -> Callable[[], Tensor]:

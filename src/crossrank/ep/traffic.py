@@ -31,7 +31,7 @@ class Traffic:
             self.exchange = group.internals.turn.run(open_exchange, group, settings, max_tokens, self.totals)
         self._holders: list[str | None] = [None] * NUM_LANES
         self.releases: list[Callable[[], object] | None] = [None] * NUM_LANES  # what makes each holder let go
-        self.last_job: Dispatch | Combine | None = None  # while the exchange's launches are being noted
+        self.jobs: list[Any] | None = None  # if set, it gets the job of each step
         self._signatures: dict[tuple[Any, ...], int] = {}
         self.handle = next(_handles)
         by_handle[self.handle] = self
@@ -141,8 +141,8 @@ class Traffic:
 
     def step(self, step: Callable[[Any], None], job: Any, name: str) -> None:
         """Leaving a step midway would put this rank's halves out of turn, so it closes the group."""
-        if self.exchange.noted is not None:
-            self.last_job = job
+        if self.jobs is not None:
+            self.jobs.append(job)
         try:
             step(job)
         except Refused:

@@ -6,6 +6,8 @@ import os
 
 import torch
 
+from crossrank.toolchain import torch_private
+
 DeviceLike = str | torch.device | None
 
 _NOT_INITIALIZED = 3  # the driver's answer before cuInit
@@ -48,8 +50,12 @@ def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
 
 def is_capturing(device: torch.device) -> bool:
     """Whether calls on this device are going into a CUDA graph. Each device has a current stream of its own."""
+    if device.type != "cuda":
+        return False
+    if device.index == torch_private.current_device():  # the usual case, in a tenth of the time
+        return torch.cuda.is_current_stream_capturing()
     with current(device):
-        return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        return torch.cuda.is_current_stream_capturing()
 
 
 def driver_has_started() -> bool:

@@ -3,10 +3,12 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor
 
+from crossrank.collectives import relay
 from crossrank.collectives.calls import AllReduce, Exchange, Plan, Transfer, balance
 from crossrank.collectives.network import messages, moves, reductions
 from crossrank.collectives.network.shuffle import Builder, Program
@@ -17,6 +19,7 @@ from crossrank.toolchain.cpu import tape
 
 _MOVES = {"all_gather": moves.all_gather, "broadcast": moves.broadcast}
 _CHUNK_BYTES = {"cpu": 2 << 20, "cuda": 8 << 20}
+_MOST_REPEATED_BYTES, _MOST_REPEATS = 128 << 10, 64
 
 
 def prepare(group: Group, call: AllReduce | Exchange | Transfer) -> Plan:
@@ -32,7 +35,14 @@ def _collective(group: Group, call: AllReduce | Exchange) -> Plan:
     if is_uneven := isinstance(call, Exchange) and call.longest is None:
         mark = Mark(mark.signature, balance(call, group.rank), island.sign(call.detail))
     chunks = _chunks(group, call)
-    builder = Builder(group, text, beside=len(chunks) > 1)
+    nbytes = (
+        call.nbytes
+        if isinstance(call, AllReduce)
+        else call.longest or max(p.nbytes for p in call.sends + call.receives)
+    )
+    repeats = group.device.type == "cuda" and network.capturable and nbytes <= _MOST_REPEATED_BYTES
+    repeats = repeats and not (isinstance(call, Exchange) and call.name in relay.NAMES and island.size > 2)
+    builder = Builder(group, text, beside=len(chunks) > 1, keeps_scratch=repeats)
     programs = {chunk: _program(builder, chunk) for chunk in {chunk for _, chunk in chunks}}
     runs = [(offset, programs[chunk]) for offset, chunk in chunks]
     # Only two ranks see that their counts differ, and a last step keeps the others from finishing.
@@ -41,24 +51,46 @@ def _collective(group: Group, call: AllReduce | Exchange) -> Plan:
     agree = functools.partial(island.link.barrier, mark.signature) if island.size > 1 else lambda: None
     clones = isinstance(call, Exchange) and call.name == "all_to_all"
 
+    def make(src: int, dst: int, out_bytes: int) -> None:
+        network.mark(mark)
+        agree()
+        _interleave(program(src + offset, dst + offset) for offset, program in runs)
+        if confirms:
+            agree()
+            network.no_pieces.start(0, 0)()
+        spoil(dst, out_bytes)
+
+    make_or_repeat = _repeating(island.link, make) if repeats else make
+
     def run(x: Tensor, out: Tensor) -> None:
         network.check_capture(text)
         if clones and x.data_ptr() == out.data_ptr():
             island.link.catch_up()
             x = x.detach().clone()
-        src, dst = x.data_ptr(), out.data_ptr()
         try:
-            network.mark(mark)
-            agree()
-            _interleave(program(src + offset, dst + offset) for offset, program in runs)
-            if confirms:
-                agree()
-                network.no_pieces.start(0, 0)()
-            spoil(dst, out.nbytes)
+            make_or_repeat(x.data_ptr(), out.data_ptr(), out.nbytes)
         except BaseException as error:
             network.fail(error, text)
 
     return run
+
+
+def _repeating(link: Any, make: Callable[..., None]) -> Callable[..., None]:
+    """A short call takes longer to launch than to run. So with addresses that recur, its launches are noted."""
+    repeats: dict[tuple[int, ...], Callable[[list[int]], None] | None] = {}
+
+    def make_or_repeat(*arguments: int) -> None:
+        if repeat := repeats.get(arguments):
+            return repeat([])
+        if arguments in repeats:
+            repeats[arguments] = link.bind(link.noting(make, *arguments)[1], [])
+            return
+        if len(repeats) >= _MOST_REPEATS:
+            repeats.clear()
+        repeats[arguments] = None
+        make(*arguments)
+
+    return make_or_repeat
 
 
 def _program(builder: Builder, call: AllReduce | Exchange) -> Program:

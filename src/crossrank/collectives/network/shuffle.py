@@ -33,12 +33,14 @@ class Move(NamedTuple):
 class Builder:
     """Makes the parts of one call's program."""
 
-    def __init__(self, group: Group, text: str, *, beside: bool) -> None:
+    def __init__(self, group: Group, text: str, *, beside: bool, keeps_scratch: bool) -> None:
+        """With `keeps_scratch`, what a run has used stays valid for as long as the group, so a GPU may repeat it."""
         assert group.internals.network is not None
         self.group, self.text, self._beside = group, text, beside
         self.island, self._network = group.internals.island, group.internals.network
         self._device = target.implementation(__package__, group.device)
-        self._idle: list[Tensor] = group.internals.state.setdefault(Builder, [])
+        self._keeps = keeps_scratch
+        self._idle: list[Tensor] = group.internals.state.setdefault((Builder, keeps_scratch), [])
         self.crosses = False  # whether any part takes a step over the network
 
     def of_pieces(self, call: Exchange, *, crosses: bool = True) -> Program:
@@ -98,9 +100,11 @@ class Builder:
         for index, idle in enumerate(self._idle):
             if len(idle) >= nbytes:
                 return self._idle.pop(index)
+        if self._keeps:
+            return torch.empty(1 << nbytes.bit_length(), dtype=torch.uint8, device=self.group.device)
         del self._idle[:1]
         return torch.empty(nbytes, dtype=torch.uint8, device=self.group.device)
 
     def give_back(self, scratch: Tensor) -> None:
-        if scratch.is_cpu and scratch.nbytes <= _MOST_KEPT_BYTES:
+        if self._keeps or scratch.is_cpu and scratch.nbytes <= _MOST_KEPT_BYTES:
             self._idle.append(scratch)

@@ -38,7 +38,7 @@ class DeviceExchange(IslandExchange):
         tensors = x, scales, _address(job.ids), _address(job.weights), _address(job.kept_weights)
         self._run(launch, job, self._constants, *tensors, routing.num_sent, num_routers, int(job.round_scales))
         if not job.wait:
-            self._start(self._launches.post, job.signature)
+            self._link.run(self._launches.post, job.signature)
 
     def receive_routing(self, job: Dispatch) -> None:
         routing, settings, linking = job.routing, self.settings, (_address(job.token_weights), int(job.zero_copy))
@@ -63,7 +63,7 @@ class DeviceExchange(IslandExchange):
             launch = self._launches.deliver(routing.num_sent, routing.num_slots, job.x.dtype, x % 16 == 0, job.quantize)
             self.meet(job.signature)
             self._run(launch, job, x, _address(job.scales), routing.num_sent, int(job.round_scales))
-            self._start(self._launches.spoiling_meet, job.signature, outputs)
+            self._link.run(self._launches.spoiling_meet, job.signature, outputs)
         else:
             tokens, dtype = _address(job.tokens), torch.float8_e4m3fn if job.is_fp8 else self.settings.dtype
             launch = self._launches.fetch(routing.num_sent, routing.num_slots, dtype, tokens % 16 == 0)
@@ -77,7 +77,7 @@ class DeviceExchange(IslandExchange):
             tensors = y, _address(job.row_weights), _address(job.values)
             self._run(launch, job, *tensors, int(job.holds_view), *self._limit(job))
         if not job.wait:
-            self._start(self._launches.post, job.signature)
+            self._link.run(self._launches.post, job.signature)
 
     def receive_combine(self, job: Combine) -> None:
         routing, out = job.routing, _address(job.out)
@@ -102,7 +102,7 @@ class DeviceExchange(IslandExchange):
         self._link.settle()
 
     def meet(self, signature: int) -> None:
-        self._start(self._launches.meet, signature, (_NOTHING,))
+        self._link.run(self._launches.meet, signature, (_NOTHING,))
 
     def _limit(self, job: Dispatch | Combine) -> tuple[int, int]:
         """The rows that a job's tensor has, and the signature of the message for needing more."""
@@ -113,13 +113,8 @@ class DeviceExchange(IslandExchange):
             )
         return self._limits[job.limit]
 
-    def _start(self, *launch: Any) -> None:
-        self._link.run(*launch)
-        if self.noted is not None:
-            self.noted.append(launch)
-
     def _run(self, launch: Any, job: Dispatch | Combine, *arguments: Any) -> None:
-        self._start(launch, job.signature, tuple(self.lanes[job.lane]), tuple(job.routing.addresses()), *arguments)
+        self._link.run(launch, job.signature, tuple(self.lanes[job.lane]), tuple(job.routing.addresses()), *arguments)
 
 
 def _address(tensor: Tensor | None) -> int:

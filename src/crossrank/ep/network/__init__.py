@@ -62,6 +62,8 @@ class NetworkExchange(Exchange):
         padding = max_tokens * settings.top_k * settings.hidden * settings.dtype.itemsize
         self._always_full = not self._ends.sends_padding or padding <= _NEGLIGIBLE_BYTES
         self._marks: dict[tuple[int, int | None], tuple[Mark, str]] = {}
+        self.can_repeat = self._within.can_repeat and self._network.capturable
+        self._ahead = 0  # the capacity of a dispatch that `begin_repeat` has marked already
         self._pending: list[Any] = [None] * NUM_LANES
 
     def view(self, lane: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -75,6 +77,15 @@ class NetworkExchange(Exchange):
         if self._always_full:
             return self.max_tokens
         return 0 if self.batch_limit is None else min(_round_up(self.batch_limit), self.max_tokens)
+
+    def begin_repeat(self, signature: int, num_tokens: int) -> int:
+        if capacity := self.known_capacity():
+            return capacity
+        self._ahead = self._mark_and_agree(*self._mark_of(signature, 0), num_tokens)
+        return self._ahead
+
+    def end_repeat(self) -> None:
+        self._ahead = 0
 
     @_as_a_whole
     def send_dispatch(self, job: Dispatch) -> None:
@@ -148,19 +159,24 @@ class NetworkExchange(Exchange):
         if not capacity and self.group.internals.capturable and devices.is_capturing(self.group.device):
             capacity = self._agree(routing.num_sent, "the capture of a dispatch", "captured sizes")
         stated = None if has_routing else capacity  # a batch's serial vouches for its capacity
-        mark, call = self._marks.get((job.signature, stated)) or self._sign(job.signature, stated)
+        mark, call = self._mark_of(job.signature, stated)
         try:
             network.check_capture(call)
             trip = capacity and trips(capacity, *form)
         except ValueError as error:
             raise Refused(str(error)) from None
-        try:
-            network.mark(mark, routing.table if has_routing else None, at_once=not capacity)
-            if not capacity:
-                trip = trips(capacity := self._agree(routing.num_sent, call, "batch sizes"), *form)
-        except BaseException as error:
-            network.fail(error, call)
-        return capacity, trip, call
+        if capacity:
+            network.mark(mark, routing.table if has_routing else None)
+            return capacity, trip, call
+        capacity, self._ahead = self._ahead or self._mark_and_agree(mark, call, routing.num_sent), 0
+        return capacity, trips(capacity, *form), call
+
+    def _mark_and_agree(self, mark: Mark, call: str, num_tokens: int) -> int:
+        """The mark shows a rank that makes another call, and so never tells its size, that this one doesn't either."""
+        self._network.mark(mark, at_once=True)
+        if noted := getattr(self._island.link, "noted", None):
+            noted.clear()  # a repeat comes here by itself
+        return self._agree(num_tokens, call, "batch sizes")
 
     def _agree(self, num_tokens: int, call: str, channel: str) -> int:
         """From host to host, without waiting for any GPU."""
@@ -170,7 +186,9 @@ class NetworkExchange(Exchange):
             self._network.fail(error, call)
         return min(_round_up(max(sizes)), self.max_tokens)
 
-    def _sign(self, signature: int, capacity: int | None) -> tuple[Mark, str]:
+    def _mark_of(self, signature: int, capacity: int | None) -> tuple[Mark, str]:
+        if known := self._marks.get((signature, capacity)):
+            return known
         call = self._island.health.block.describe(self._island.rank, signature)
         if capacity is not None:
             call += f", up to {capacity} tokens" if capacity else ", with sizes that the hosts exchange"

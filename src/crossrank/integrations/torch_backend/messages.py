@@ -178,7 +178,7 @@ class Messages:
 
 
 def _copy(tensor: Tensor, data: Tensor, ready: torch.cuda.Event | None) -> None:
-    """On a stream of its own: by now the caller's may hold a collective that waits for what comes after this message."""
+    """On a stream of its own: by now the caller's may hold a collective that waits for a later message."""
     stream = None if ready is None else _side_stream(tensor.device)
     with torch.cuda.stream(stream), torch.inference_mode():
         if ready is not None:

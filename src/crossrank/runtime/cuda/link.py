@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import triton
@@ -18,6 +18,8 @@ from crossrank.runtime.health.monitor import Health
 from crossrank.runtime.memory.heap import Heap
 from crossrank.toolchain.cuda.launch import Launch
 from crossrank.toolchain.torch_private import current_device, current_raw_stream
+
+Result = TypeVar("Result")
 
 _INTERPRETED_BLOCKS = 2
 _SPIN_SECONDS = 0.02
@@ -87,6 +89,7 @@ class CudaLink:
         self._message_orders: dict[tuple[int, bool], StreamOrder] = {}
         self.shares_a_gpu = len({card.gpu for card in cards}) < self.size  # whether any two of the island's ranks do
         self._multicast: Any = None
+        self.noted: list[tuple[Any, ...]] | None = None  # if set, it gets the calls of `run`, for `bind`
         self._block, self._index = health.block, device.index
         self._barrier, self._settle = Launch(barrier_kernel, 1, 2), Launch(settle_kernel, 1, 2)
 
@@ -96,6 +99,16 @@ class CudaLink:
             self.start(self.order.next(), launch, signature, *arguments)
         else:
             launch.start(self.order.next(), self.arguments, signature, *arguments)
+        if self.noted is not None:
+            self.noted.append((launch, signature, *arguments))
+
+    def noting(self, function: Callable[..., Result], *arguments: Any) -> tuple[Result, list[tuple[Any, ...]]]:
+        """A function's result, and the calls of `run` that it made."""
+        try:
+            self.noted = launches = []
+            return function(*arguments), launches
+        finally:
+            self.noted = None
 
     def bind(self, launches: list[tuple[Any, ...]], addresses: list[int]) -> Callable[[list[int]], None]:
         """A function that makes earlier calls of `run` again, with other addresses in the places of these."""

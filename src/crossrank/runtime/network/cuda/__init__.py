@@ -8,7 +8,9 @@ A peer's small pieces are copied behind its header, since each further message c
 """
 
 import collections
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,33 +65,42 @@ class NcclCarrier(Carrier):
         """The watch ends NCCL's kernels, and memory is reused only in the stream's order."""
 
     def start(self, step: "_Step", src: int, dst: int, beside: bool) -> Finish:
-        link, signature, counts = self._link, self._signature, self._counts_address
-        stream = link.order.next()
+        run, signature, counts, table = self._link.run, self._signature, self._counts_address, step.address
+        if beside and (side := self._side) is not None:
+            self._link.catch_up()
+            side.wait_stream(main := torch.cuda.current_stream(self._device))
+            run = functools.partial(self._link.start, side.cuda_stream)
+        mark, self._unmarked = self._unmarked, _NO_MARK
+        run(self._stamp, signature, counts, *mark, table, step.num_peers, step.num_out, self._outgoing, src)
+        run(step.transfer, signature, src, dst, self._outgoing)
+        sizes = step.num_peers, step.num_out, step.num_in
+        run(self._check, signature, counts, table, *sizes, self._outgoing, self._incoming, dst)
+        if beside and side is not None:
+            return functools.partial(main.wait_event, side.record_event())
+        return _nothing
+
+    def enqueue(self, step: "_Step", stream: int, bases: Sequence[int]) -> None:
         if devices.is_capturing(self._device):
             self._captured.add(step)
             self._engine.is_captured = True
-        if beside and (side := self._side) is not None:
-            side.wait_stream(main := torch.cuda.current_stream(self._device))
-            stream, arrived = side.cuda_stream, torch.cuda.Event()
-        mark, self._unmarked, table = self._unmarked, _NO_MARK, step.address
-        link.start(
-            stream, self._stamp, signature, counts, *mark, table, step.num_peers, step.num_out, self._outgoing, src
-        )
-        self._enqueue(stream, step, (src, dst, self._outgoing))
-        link.start(
-            stream, self._check, signature, counts, table, step.num_peers, step.num_out, step.num_in,
-            self._outgoing, self._incoming, dst,
-        )  # fmt: skip
-        if beside and side is not None:
-            arrived.record(side)
-            return lambda: main.wait_event(arrived)
-        return _nothing
-
-    def _enqueue(self, stream: int, step: "_Step", bases: tuple[int, int, int]) -> None:
         try:
             self._engine.enqueue(stream, step.messages, bases)
         except ConnectionError as error:
             self._watch.explain(str(error), step.messages[0][-1])
+
+
+class _Transfer:
+    """NCCL's part of a step, in the form of a `Launch`. It takes the addresses that its messages count from."""
+
+    def __init__(self, enqueue: Callable[[int, Sequence[int]], None]) -> None:
+        self._enqueue = enqueue
+
+    def start(self, stream: int, link: tuple[int, ...], signature: int, *bases: int) -> None:
+        self._enqueue(stream, bases)
+
+    def bind(self, arguments: tuple[Any, ...], addresses: Sequence[int]) -> Callable[[int, Sequence[int]], None]:
+        assert not set(bases := arguments[2:]) & set(addresses)
+        return lambda stream, others: self._enqueue(stream, bases)
 
 
 class _Step(Step):
@@ -116,6 +127,7 @@ class _Step(Step):
         rows = [(pair.peer * _CELL_BYTES, pair.salt, 0) for pair in pairs] + copies[0] + copies[1]
         self.table = torch.tensor(rows, dtype=torch.int64, device=carrier._device)
         self.address = self.table.data_ptr()
+        self.transfer: Any = _Transfer(functools.partial(carrier.enqueue, self))
 
     def start(self, src: int, dst: int, *, beside: bool = False, lengths: Sequence[int] | None = None) -> Finish:
         return self._carrier.start(self, src, dst, beside)
