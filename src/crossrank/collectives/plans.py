@@ -19,7 +19,7 @@ def prepare(group: Group, key: Hashable, call: Call) -> Plan:
         plan, turns = internals.turn.run(build, group, call), [internals.turn]
 
     def in_turn(function: Any) -> Any:
-        return functools.partial(*(turn.run for turn in turns), function)
+        return functools.partial(turns[0].run, *(turn.run for turn in turns[1:]), function)
 
     guarded: Plan = in_turn(plan)
     if start := getattr(plan, "at_addresses", None):

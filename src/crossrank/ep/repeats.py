@@ -63,7 +63,8 @@ class Repeats:
         self._exchange.end_repeat()
         addresses += [output.data_ptr() for output in outputs if output is not None]
         traffic.step(launch, [*addresses, *routing.addresses(), routing.own_ids_address()], "dispatch")
-        job = Dispatch(routing, *inputs, False, False, repeat.limit, *outputs, False, zero_copy, True, key[0])  # type: ignore[arg-type]
+        fields: tuple[Any, ...] = *inputs, False, False, repeat.limit, *outputs, False, zero_copy, True, key[0]
+        job = Dispatch(routing, *fields)
         batch = Batch(traffic, self._exchange, job)
         batch._take(job, None, None, job.weights)
         if zero_copy:
@@ -106,8 +107,9 @@ class Repeats:
         return result
 
     def _watch(self, call: Callable[[], Any]) -> tuple[Any, Any, list[Any]]:
+        jobs: list[Any] = []
         try:
-            self._traffic.jobs = jobs = []
+            self._traffic.jobs = jobs
             result, launches = self._link.noting(call)
         finally:
             self._traffic.jobs = None

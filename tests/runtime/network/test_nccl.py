@@ -121,6 +121,7 @@ def disagree(world, letters):
     pairs = [
         ("[8]", reducing(8), "[9]", reducing(9)),
         ("[8]", reducing(8), "[1048576]", reducing(1 << 20)),
+        ("[1048576]", reducing(1 << 20), "[1048592]", reducing((1 << 20) + 16)),
         ("broadcast", lambda group: cr.broadcast(ones(group), group, 0), "all_reduce", reducing(8)),
         ("[4, 4", sending(4), "[5, 5", sending(5)),
     ]

@@ -15,7 +15,7 @@ def prepare_fold(
     fold, terms = function_for(rule), (ctypes.c_int64 * num_terms)()
 
     def run(dst: int, srcs: tuple[int, ...]) -> None:
-        terms[:] = srcs
+        terms[:] = list(srcs)
         fold(dst, ctypes.addressof(terms), num_terms, count, divisor)
 
     return run

@@ -125,7 +125,9 @@ def _fold_step(
         place = index[dst][src] * spacing(dst) + (both.start - owned[dst].start) * sizes[src]
         return Move((both.start - held[src].start) * sizes[src], place, len(both) * sizes[src])
 
-    fetch, count, num_terms = builder.of_moves(rule.src.dtype, move), len(owned[rank]), len(terms_of(rank))
+    count, num_terms = len(owned[rank]), len(terms_of(rank))
+    gathers = group.size == 2 and owned[0] == owned[1] == held[0] == held[1] and count % _ALIGNMENT == 0
+    fetch = builder.of_moves(rule.src.dtype, move, gathers=gathers)
     stride, own = spacing(rank), (owned[rank].start - held[rank].start) * sizes[rank] if is_at_hand(rank) else None
     fold = builder.fold(rule, num_terms, count) if count else None
     conversions = [(index[rank][peer], builder.fold(other, 1, count)) for peer, other in raw.items() if count]

@@ -43,7 +43,7 @@ class Builder:
         self._idle: list[Tensor] = group.internals.state.setdefault((Builder, keeps_scratch), [])
         self.crosses = False  # whether any part takes a step over the network
 
-    def of_pieces(self, call: Exchange, *, crosses: bool = True) -> Program:
+    def of_pieces(self, call: Exchange, *, crosses: bool = True, gathers: bool = False) -> Program:
         """`longest` may be 0 only if no two ranks of this island have anything to exchange."""
         members, rank, beside = self.island.members, self.group.rank, self._beside
         own_src, own_dst = call.sends[rank], call.receives[rank]
@@ -51,7 +51,8 @@ class Builder:
         if crosses:
             remote = [peer for peer in range(self.group.size) if peer not in members]
             sends, receives = ([Span(peer, *side[peer]) for peer in remote] for side in (call.sends, call.receives))
-            step, self.crosses = self._network.prepare(sends, receives, spoiled=own_src.nbytes != own_dst.nbytes), True
+            step = self._network.prepare(sends, receives, spoiled=own_src.nbytes != own_dst.nbytes, gathers=gathers)
+            self.crosses = True
         if len(members) > 1 and call.longest != 0:
             ours = (tuple(pieces[member] for member in members) for pieces in (call.sends, call.receives))
             within = self.on_island(replace(call, sends=next(ours), receives=next(ours)))
@@ -70,7 +71,7 @@ class Builder:
 
         return run
 
-    def of_moves(self, dtype: torch.dtype, move: Callable[[int, int], Move]) -> Program:
+    def of_moves(self, dtype: torch.dtype, move: Callable[[int, int], Move], *, gathers: bool = False) -> Program:
         """`move(src, dst)` must give the same answers on every rank, for ranks of different islands."""
 
         def pieces(moves: Sequence[Move], side: int) -> tuple[Piece, ...]:
@@ -85,7 +86,7 @@ class Builder:
         apart = itertools.permutations(group.internals.topology.islands, 2)
         crosses = any(move(src, dst).nbytes for first, second in apart for src in first for dst in second)
         call = Exchange("all_gather" if one_source else "all_to_all", self.text, dtype, sends, receives, longest)
-        return self.of_pieces(call, crosses=crosses)
+        return self.of_pieces(call, crosses=crosses, gathers=gathers)
 
     def on_island(self, call: Exchange) -> Callable[[int, int], None]:
         plan: Any = on_island.prepare(self.island, call)

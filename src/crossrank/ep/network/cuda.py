@@ -45,7 +45,8 @@ class Ends:
         bad_id = island.sign(exchange.bad_id, for_good=True)
         self._for_packing = experts, islands_at, len(islands), exchange.settings.num_experts, bad_id
         self._for_adding = experts, islands_at, units_at, len(units)
-        self._packing, self._adding = map(functools.lru_cache(_MOST_KEPT), (self._pack_launch, self._add_launch))
+        self._packing = functools.lru_cache(_MOST_KEPT)(self._pack_launch)
+        self._adding = functools.lru_cache(_MOST_KEPT)(self._add_launch)
 
     def pack(self, job: Dispatch, capacity: int, trip: Outward) -> None:
         routing, x, own_ids = job.routing, job.x.data_ptr(), job.routing.own_ids_address()
@@ -81,7 +82,7 @@ class Ends:
     def _add_launch(self, num_tokens: int, num_slots: int, aligned: bool, weighted: bool) -> Launch:
         settings = self._settings
         rows = tiles.rows_of(settings.dtype, settings.hidden, aligned, as_bits=False, nbytes=_TILE.nbytes)
-        kind = {
+        kind: dict[str, Any] = {
             "low_latency": settings.low_latency,
             "weighted": weighted,
             "terms": num_slots if self._keeps_terms else 1,

@@ -62,9 +62,8 @@ class Options:
 def _reduction(kind: Any) -> tuple[str, float | Tensor | None]:
     if op := OPS.get(hash(kind)):
         return op, None
-    if isinstance(kind, dist.ReduceOp) and kind.op == dist.ReduceOp.RedOpType.PREMUL_SUM:
-        state: Any = kind.__getstate__()
-        return "sum", state[1]
+    if hasattr(kind, "op") and kind.op.name == "PREMUL_SUM":
+        return "sum", kind.__getstate__()[1]
     raise ValueError(f"the crossrank backend can't reduce by {getattr(kind, 'op', kind).name}, or lacks its factor")
 
 

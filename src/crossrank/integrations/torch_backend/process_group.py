@@ -60,7 +60,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce_coalesced(self, tensors: list[Tensor], *given: Any, **named: Any) -> Work:
         xs, options = several(tensors), Options.of(*given, **named)
-        return self._run("all_reduce", lambda group: [forms.all_reduce(group, x, options) for x in xs], [], xs, options)
+        return self._run("all_reduce", _each(forms.all_reduce, xs, [options] * len(xs)), [], xs, options)
 
     def broadcast(self, tensors: Any, *given: Any, **named: Any) -> Work:
         x, options = one(tensors), Options.of(*given, **named)
@@ -237,6 +237,6 @@ class ProcessGroup(dist.ProcessGroup):
         return work
 
 
-def _each(form: Callable[..., None], outs: list[Any], xs: list[Any], *rest: Any) -> Call:
+def _each(form: Callable[..., object], outs: list[Any], xs: list[Any], *rest: Any) -> Call:
     pairs = list(zip(outs, xs, strict=True))
     return lambda group: [form(group, out, x, *rest) for out, x in pairs]

@@ -60,8 +60,8 @@ class Runner:
             stream.wait_stream(torch.cuda.current_stream(group.device))
         with torch.cuda.stream(stream), torch.inference_mode():
             call(group)
-            for tensor in tensors if stream is not None else ():
-                if not tensor.is_sparse:  # for which the host has waited
+            for tensor in tensors:
+                if stream is not None and not tensor.is_sparse:  # for a sparse one the host has waited
                     tensor.record_stream(stream)  # the caller may drop it before the call has run
             return StreamWork(results, group)
 

@@ -104,8 +104,9 @@ class CudaLink:
 
     def noting(self, function: Callable[..., Result], *arguments: Any) -> tuple[Result, list[tuple[Any, ...]]]:
         """A function's result, and the calls of `run` that it made."""
+        launches: list[tuple[Any, ...]] = []
         try:
-            self.noted = launches = []
+            self.noted = launches
             return function(*arguments), launches
         finally:
             self.noted = None

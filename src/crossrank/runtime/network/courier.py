@@ -58,7 +58,10 @@ class Courier:
             pieces = [(peer, staged, LANE_TAG)]
             transfer = Transfer(pieces, [], stream) if sending else Transfer([], pieces, stream)
             self.run(
-                functools.partial(self._move, transfer, stream and stream.record_event()), call, needed, lambda: [peer]
+                functools.partial(self._move, transfer, stream.record_event() if stream else None),
+                call,
+                needed,
+                lambda: [peer],
             )
             if sending:
                 control.receive([peer], call, channel=_RECEIPTS)

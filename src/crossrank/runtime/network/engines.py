@@ -27,6 +27,7 @@ Pieces = list[tuple[int, torch.Tensor, int]]  # peers, contiguous tensors and ta
 
 _FOREVER = datetime.timedelta(days=30)  # the caller keeps the time
 LANE_TAG, _NEVER_SENT, FIRST_FREE_TAG = 1, 2, 3
+GATHERED_BYTES = 1 << 20  # the least that a step moves by an all-gather
 _UINT8 = 1  # NCCL's number for the type
 _open: set["Gloo | Nccl"] = set()
 
@@ -163,6 +164,9 @@ class Nccl:
         bytes_ = torch.zeros(2, self._control.size, 1, dtype=torch.uint8, device=self._device)
         sends, receives = ([(peer, side[peer], 0) for peer in self._remote] for side in bytes_)
         self._move(Transfer(sends, receives), 0, self._everyone)
+        if self._control.size == 2:
+            halves = torch.zeros(2, GATHERED_BYTES, dtype=torch.uint8, device=self._device)
+            self._await(self._groups[0, self._everyone].allgather([list(halves)], [halves[0].clone()]))
         self._communicator = ctypes.c_void_p(torch_private.nccl_communicator(self._groups[0, self._everyone]))
 
     def move(self, transfer: Transfer) -> None:
@@ -170,10 +174,13 @@ class Nccl:
         rank = self._control.rank
         self._move(transfer, 1, (rank, transfer.sends[0][0]) if transfer.sends else (transfer.receives[0][0], rank))
 
-    def enqueue(self, stream: int, messages: Sequence[tuple[bool, int, int, int, int]], bases: Sequence[int]) -> None:
+    def enqueue(
+        self, stream: int, messages: Sequence[tuple[bool, int, int, int, int]], bases: Sequence[int], gathered: int
+    ) -> None:
         """Each message is: whether it is sent, which of `bases` it counts from, its offset, its bytes and its peer.
 
-        This calls NCCL itself: PyTorch would take as long again, and go through a stream of its own.
+        `gathered` bytes of each rank also go from the first base to the second. This calls NCCL itself: PyTorch would
+        take as long again, and go through a stream of its own.
         """
         library, failure = _library(), 0
         with self._launching:
@@ -184,6 +191,8 @@ class Nccl:
                 for sent, base, offset, nbytes, peer in messages:
                     post = library.ncclSend if sent else library.ncclRecv
                     failure = post(bases[base] + offset, nbytes, _UINT8, peer, communicator, stream) or failure
+                if gathered:
+                    failure = library.ncclAllGather(*bases[:2], gathered, _UINT8, communicator, stream) or failure
             finally:
                 failure = library.ncclGroupEnd() or failure
         if failure:
@@ -199,10 +208,13 @@ class Nccl:
                     post([tensor], members.index(peer), 0)
 
         with torch.cuda.stream(transfer.stream):
-            work = torch_private.coalesced(group, post_all)
-            while not work.is_completed():
-                time.sleep(0)
-            work.wait(_FOREVER)
+            self._await(torch_private.coalesced(group, post_all))
+
+    @staticmethod
+    def _await(work: Any) -> None:
+        while not work.is_completed():
+            time.sleep(0)
+        work.wait(_FOREVER)
 
     def abort(self) -> None:
         """Also the way to leave: unlike an orderly shutdown, it waits for no peer.
@@ -237,6 +249,7 @@ def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(torch_private.native_library())
     for post in library.ncclSend, library.ncclRecv:
         post.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p]
+    library.ncclAllGather.argtypes = [*[ctypes.c_void_p] * 2, ctypes.c_size_t, ctypes.c_int, *[ctypes.c_void_p] * 2]
     library.ncclGetErrorString.restype = ctypes.c_char_p
     return library
 

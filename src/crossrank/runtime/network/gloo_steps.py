@@ -46,7 +46,7 @@ class GlooCarrier(Carrier):
         self._num_posted += 1
         record[status.POSTED] = self._num_posted
 
-    def prepare(self, pairs: list[Pair], sends: Sequence[Span]) -> Step:
+    def prepare(self, pairs: list[Pair], sends: Sequence[Span], gathers: bool) -> Step:
         return _Step(self, pairs, sends)
 
     def abandon(self) -> None:
@@ -72,12 +72,11 @@ class GlooCarrier(Carrier):
         self._health.check()  # what a failed kernel wrote stays on this host
         self._num_posted += 1
         number = self._record[status.POSTED] = self._num_posted
-        transfer = Transfer(
-            *(
-                [(peer, tensors[index], FIRST_FREE_TAG + (tag + salt) % _NUM_TAGS) for peer, index, salt in messages]
-                for messages, tensors in ((step.outgoing, [*sends, token]), (step.incoming, [*receives, token]))
-            )
+        outgoing, incoming = (
+            [(peer, tensors[index], FIRST_FREE_TAG + (tag + salt) % _NUM_TAGS) for peer, index, salt in messages]
+            for messages, tensors in ((step.outgoing, [*sends, token]), (step.incoming, [*receives, token]))
         )
+        transfer = Transfer(outgoing, incoming)
         self._jobs.append(job := self._workers.start(self._engine.post(transfer)))
 
         def finish() -> None:

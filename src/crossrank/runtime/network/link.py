@@ -58,12 +58,17 @@ class Network:
         self.capturable = self._carrier.capturable
         self._health.follow(self._watch, POLL_SECONDS)
 
-    def prepare(self, sends: Sequence[Span], receives: Sequence[Span], *, spoiled: bool = False) -> Step:
-        """A step, which any call may take. A `spoiled` one is for a call that this rank already knows to be wrong."""
+    def prepare(
+        self, sends: Sequence[Span], receives: Sequence[Span], *, spoiled: bool = False, gathers: bool = False
+    ) -> Step:
+        """A step, which any call may take. A `spoiled` one is for a call that this rank already knows to be wrong.
+
+        With `gathers` the group's two ranks swap one piece each, and may overwrite both halves of their destinations.
+        """
         sends, receives = ([span for span in spans if span.nbytes] for spans in (sends, receives))
         self._report({span.peer for span in sends}, {span.peer for span in receives}, 0)
         pairs = steps.pairs_of(self._control.rank, self._partners, sends, receives, spoiled)
-        return self._carrier.prepare(pairs, sends)
+        return self._carrier.prepare(pairs, sends, gathers)
 
     def mark(self, mark: Mark, subject: Tensor | None = None, *, at_once: bool = False) -> None:
         """Begin a call. The island must agree on it before its first step, and `fail` must follow any exception."""

@@ -63,7 +63,7 @@ class Carrier(abc.ABC):
         """
 
     @abc.abstractmethod
-    def prepare(self, pairs: list[Pair], sends: Sequence[Span]) -> Step: ...
+    def prepare(self, pairs: list[Pair], sends: Sequence[Span], gathers: bool) -> Step: ...
 
     @abc.abstractmethod
     def abandon(self) -> None:

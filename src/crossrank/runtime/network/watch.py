@@ -62,8 +62,8 @@ class Watch:
     def look(self) -> None:
         if self._health.error() is None:
             self._follow(time.monotonic())
-        if self._health.error() is not None and self._abort_engine:
-            self._abort_engine, abort = None, self._abort_engine
+        if self._health.error() is not None and (abort := self._abort_engine):
+            self._abort_engine = None
             abort()
 
     def explain(self, reason: str, peer: int) -> NoReturn:
@@ -157,7 +157,8 @@ class Watch:
     def _compare(self, own: _Progress) -> MismatchError | None:
         """Ranks that have no step with the odd one may have gone on, if only their batches differ."""
         everyone = self._in_call(own, self._since)
-        mine = everyone[self._control.rank] = _News(own, *map(self._describe, (own.signature, own.detail)), _ASKING, 0)
+        mine = _News(own, self._describe(own.signature), self._describe(own.detail), _ASKING, 0.0)
+        everyone[self._control.rank] = mine
         if len({news.progress.signature for news in everyone.values()}) > 1:
             return MismatchError({rank: news.text for rank, news in everyone.items()})
         if len(everyone) == self._control.size and sum(news.progress.balance for news in everyone.values()) & _VALUE:

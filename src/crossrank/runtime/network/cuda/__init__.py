@@ -18,7 +18,7 @@ from torch import Tensor
 from crossrank.runtime import devices
 from crossrank.runtime.cuda.link import CudaLink
 from crossrank.runtime.network.cuda import headers
-from crossrank.runtime.network.engines import Nccl
+from crossrank.runtime.network.engines import GATHERED_BYTES, Nccl
 from crossrank.runtime.network.steps import Carrier, Finish, Mark, Pair, Span, Step
 from crossrank.runtime.network.watch import Watch
 from crossrank.toolchain.cuda.launch import Launch
@@ -54,10 +54,10 @@ class NcclCarrier(Carrier):
         if at_once:
             self._link.run(self._stamp, mark.signature, self._counts_address, *words, 0, 0, 0, 0, 0)
 
-    def prepare(self, pairs: list[Pair], sends: Sequence[Span]) -> Step:
+    def prepare(self, pairs: list[Pair], sends: Sequence[Span], gathers: bool) -> Step:
         if devices.is_capturing(self._device):
             raise ValueError("a call that crosses the network must have run once before it is captured in a CUDA graph")
-        step = _Step(self, pairs)
+        step = _Step(self, pairs, gathers)
         self._tables.append(step.table)
         return step
 
@@ -84,7 +84,7 @@ class NcclCarrier(Carrier):
             self._captured.add(step)
             self._engine.is_captured = True
         try:
-            self._engine.enqueue(stream, step.messages, bases)
+            self._engine.enqueue(stream, step.messages, bases, step.gathered_bytes)
         except ConnectionError as error:
             self._watch.explain(str(error), step.messages[0][-1])
 
@@ -106,7 +106,7 @@ class _Transfer:
 class _Step(Step):
     """Its table has three words for each peer (cell, salt), and for each copy out and then in (cell, offset, bytes)."""
 
-    def __init__(self, carrier: NcclCarrier, pairs: list[Pair]) -> None:
+    def __init__(self, carrier: NcclCarrier, pairs: list[Pair], gathers: bool) -> None:
         self._carrier = carrier
         self.messages: list[
             tuple[bool, int, int, int, int]
@@ -123,6 +123,10 @@ class _Step(Step):
                 self.messages.append((sent, _CELLS, start, end - cell, pair.peer))
                 base = _SOURCE if sent else _DESTINATION
                 self.messages += [(sent, base, span.offset, span.nbytes, pair.peer) for span in spans if not copied]
+        # Over sockets NCCL's all-gather moves a long piece half as fast again as its send does.
+        self.gathered_bytes = pairs[0].sends[0].nbytes if gathers and pairs[0].sends[0].nbytes >= GATHERED_BYTES else 0
+        if self.gathered_bytes:
+            self.messages = [message for message in self.messages if message[1] == _CELLS]
         self.num_peers, self.num_out, self.num_in = len(pairs), *map(len, copies)
         rows = [(pair.peer * _CELL_BYTES, pair.salt, 0) for pair in pairs] + copies[0] + copies[1]
         self.table = torch.tensor(rows, dtype=torch.int64, device=carrier._device)
