@@ -1,7 +1,5 @@
 """Collectives that reduce. Every result follows the rule in `numerics.reference.fold`, bit for bit."""
 
-from threading import get_ident
-
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
@@ -31,22 +29,23 @@ def all_reduce(
     """
     if out is None and not is_dynamo_compiling():
         # `repeats.ran` and `Turn.run` without their Python calls, which would be a third of a short all-reduce.
+        start = None
         try:
             turn = group.internals.turn
-            alike, known, start, _, same_op, same_accum, same_format, same_algorithm = group.internals.latest
-            same = op is same_op and accum is same_accum and format is same_format and algorithm is same_algorithm
-            if same := same and (address := x.data_ptr()) in known and not (x.is_nested or turn.queue) and alike(x):
-                me = get_ident()
-                del turn.free
-        except (AttributeError, TypeError, RuntimeError):
-            same = False
-        if same:
+            alike, starts, _, same_op, same_accum, same_format, same_algorithm = turn.shortcut
+            if op is same_op and accum is same_accum and format is same_format and algorithm is same_algorithm:
+                found = starts[x.data_ptr()]
+                if not x.is_nested and alike(x):
+                    del turn.free
+                    held_turn, start = turn, found
+        except (AttributeError, KeyError, RuntimeError, TypeError):
+            pass
+        if start:
             try:
-                turn.holder = me
-                start(address, address)
+                start()
                 return x
             finally:
-                turn.holder, turn.free = None, True
+                held_turn.free = True
     options, out = ("all_reduce", op, accum, format, algorithm), x if out is None else out
     if repeats.ran(group, options, x, out):
         return out

@@ -3,9 +3,10 @@
 Reading a tensor's attributes from Python costs more than a small collective does between cores. So the comparison is
 left to the guard that PyTorch's compiler uses: one native call for class, dtype, device, shape, strides and flags.
 Repeats are kept among the group's plans, and are dropped with them. The latest all-reduce in place that can start from
-addresses alone is also `internals.latest`: its guard, addresses, start, plan and options.
+addresses alone is also the turn's `shortcut`: its guard, a start for each known address, its plan and its options.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -52,13 +53,18 @@ def run(
     before, after = -dst.nbytes, src.nbytes
     sources, targets = Addresses(), Addresses()
     start, out_of_turn = getattr(plan, "at_addresses", None), getattr(plan, "out_of_turn", None)
-    latest = (alike, sources, out_of_turn, plan, *options[1:]) if start and options[0] == "all_reduce" else None
+    starts: dict[int, Callable[[], None]] = {}
+    shortcut = (alike, starts, plan, *options[1:]) if start and options[0] == "all_reduce" else None
 
     def in_place(x: Any, out: Any) -> bool:
         if not (x is out and alike(x) and (x.data_ptr() in sources or sources.admit(x))):
             return False
-        if latest:
-            internals.latest = latest
+        if shortcut and out_of_turn and not internals.turn.queue:
+            if (address := x.data_ptr()) not in starts:
+                if len(starts) >= len(sources):  # which has been cleared
+                    starts.clear()
+                starts[address] = functools.partial(out_of_turn, address, address)
+            internals.turn.shortcut = shortcut
         plan(x, x)
         return True
 

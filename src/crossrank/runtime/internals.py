@@ -56,7 +56,6 @@ class Internals:
         self._synchronizing: list[None] = []  # one for each thread
         self.capturable = self.network is None or self.network.capturable
         self.plans: dict[Any, Any] = {}  # prepared calls, by their arguments
-        self.latest: Any = None  # see `collectives.repeats`
         self.state: dict[Any, Any] = {}  # whatever upper layers keep for as long as the group lives
         self.order = torch.zeros(1, device=device)  # compiled calls claim to write this, which keeps them in order
         self.nothing = torch.empty(0, dtype=torch.uint8, device=device)  # for a call that has no input or no output
@@ -75,7 +74,7 @@ class Internals:
     def keep_plan(self, key: Hashable, plan: object) -> None:
         if len(self.plans) >= _MOST_PLANS:
             self.plans.clear()
-            self.latest = None
+            self.turn.shortcut = None
         self.plans[key] = plan
 
     def log_use(self, peers: Iterable[int], channel: int) -> None:
@@ -136,7 +135,7 @@ class Internals:
     @property
     def is_in_call(self) -> bool:
         """Whether this thread is, and so the caller is a signal handler."""
-        return any(turn.holder == threading.get_ident() for turn in self._turns)
+        return any(turn.is_held_here() for turn in self._turns)
 
     def close(self) -> None:
         """Another thread's call is ended with an error first, since it works in the memory that is about to go."""
@@ -178,7 +177,7 @@ class Internals:
         finally:
             health.closed = True
             self.plans.clear()
-            self.latest = None
+            self.turn.shortcut = None
             self.state.clear()
             self._undo.close()
             health.release()

@@ -5,7 +5,9 @@ only one thread can succeed in, and those that find it gone wait in a queue and 
 """
 
 import collections
+import inspect
 import time
+import traceback
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any, TypeVar
@@ -22,7 +24,7 @@ _RACING = (
 
 
 class Turn:
-    __slots__ = ("_check", "_warned", "free", "holder", "queue")
+    __slots__ = ("_check", "_warned", "free", "holder", "queue", "shortcut")
 
     def __init__(self, check: Callable[[], None]) -> None:
         """`check` raises the group's error, which ends a wait. The holder's own waits are bounded."""
@@ -30,6 +32,8 @@ class Turn:
         self.holder: int | None = None  # a thread's identifier
         self.queue: collections.deque[int] = collections.deque()
         self.free = True
+        # For a caller that takes the turn by itself, and then has it in a variable `held_turn`. A waiter clears it.
+        self.shortcut: Any = None
 
     def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Not a context manager, since a Ctrl-C on the way into `__exit__` would keep the turn for good."""
@@ -42,7 +46,7 @@ class Turn:
             taken = False
         else:
             self.holder, taken = me, True
-        if not taken and (self.holder == me or me in self.queue):
+        if not taken and (self.is_held_here() or me in self.queue):
             raise ValueError("this thread is already in a call on the group, so a signal handler can't make another")
         try:
             if not taken:
@@ -51,6 +55,14 @@ class Turn:
         finally:
             if self.holder == me:
                 self.holder, self.free = None, True
+
+    def is_held_here(self) -> bool:
+        if hasattr(self, "free") or self.holder is not None:
+            return self.holder == get_ident()
+        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        return any(
+            "held_turn" in frame.f_code.co_varnames and frame.f_locals.get("held_turn") is self for frame in frames
+        )
 
     def try_to_take(self, me: int) -> bool:
         try:
@@ -70,6 +82,7 @@ class Turn:
                 self._warned = True
                 logs.warning(_RACING)
             while self.queue[0] != me or not self.try_to_take(me):
+                self.shortcut = None
                 self._check()
                 time.sleep(_POLL_SECONDS)
         finally:
