@@ -54,6 +54,9 @@ LOCAL_CALLS = {
     "delta_rule_step": lambda t: k.delta_rule_step(t(1, 64), t(1, 2), t(1, 2), t(2), t(2), t(1, 2, 16, 16)),
     "expand_rows": lambda t: k.expand_rows(t(2, 16), t.ints([3, 0, 1, 2]), 2, out=t(4, 16)),
     "expert_index": lambda t: k.expert_index(t.ints([[0, 1], [1, 2]]), 3),
+    "expert_mlp": lambda t: k.expert_mlp(
+        t(1, 16), t(2, 32, 16), t(2, 16, 16), t.ints([[1, 0]]), t(1, 2), up_bias=t(2, 32), down_bias=t(2, 16)
+    ),
     "gated_rms_norm": lambda t: k.gated_rms_norm(t(2, 16), t(2, 16), t(16), 1e-6),
     "gather_weights": lambda t: k.gather_weights(t(2, 4, 16), t.ints([1]), out=t(1, 4, 16)),
     "grouped_matmul": lambda t: k.grouped_matmul(t(3, 16), t(2, 16, 16), t.ints([1, 2]), offsets=t.ints([0, 1])),
@@ -115,7 +118,13 @@ def try_every_kind(name, call, device, kinds=KINDS):
 
 def test_no_public_function_is_left_out():
     functions = {name for name in cr.__all__ if inspect.isfunction(getattr(cr, name))}
-    assert {*k.__all__, *functions} - {*LOCAL_CALLS, *GROUP_CALLS} == {"barrier", "init", "launch", "send"}
+    assert {*k.__all__, *functions} - {*LOCAL_CALLS, *GROUP_CALLS} == {
+        "Activation",
+        "barrier",
+        "init",
+        "launch",
+        "send",
+    }
 
 
 @on_real_devices

@@ -109,6 +109,19 @@ def products():
             kernels.grouped_matmul(x.to(FP8), weight, sizes, scales=torch.empty(num_rows, 16), swiglu=True)
 
 
+def expert_gradients():
+    """Both passes, with weights either way round, for each size of tile."""
+    clamped = kernels.Activation(gate="interleaved", alpha=1.702, limit=7.0, up_offset=1.0)
+    forms = [(BF16, 512, count, kernels.Activation()) for count in (4, 64, 512)]
+    forms += [(BF16, 512, 512, clamped), (BF16, 520, 512, kernels.Activation("gelu", limit=1.0, clamp_after=True))]
+    for dtype, hidden, count, activation in [*forms, (torch.float32, 512, 512, kernels.Activation("relu2", "none"))]:
+        height, weights = 256 if activation.gate == "none" else 512, torch.zeros(count, 2, requires_grad=True)
+        shapes = (count, hidden), (4, height, hidden), (4, 256, hidden), (4, hidden)
+        x, up, down, bias = (torch.empty(shape, dtype=dtype, requires_grad=True) for shape in shapes)
+        y = kernels.expert_mlp(x, up, down.mT, weights.long(), weights, down_bias=bias, activation=activation)
+        y.backward(torch.empty_like(y))
+
+
 def rows_and_pages():
     """The kernels without a matrix product that Qwen doesn't launch, and the widest tiles of those that it does."""
     x, ids = torch.empty(2, 40000), torch.zeros(2, dtype=torch.int32)
@@ -188,5 +201,5 @@ def fp8():
 
 ALL = [
     *(qwen, qwen_in_tensor_mode, qwen_in_data_mode, fused_products, collectives, dispatch_and_combine),
-    *(attention, delta_rule, products, rows_and_pages, fp8),
+    *(attention, delta_rule, products, expert_gradients, rows_and_pages, fp8),
 ]

@@ -8,12 +8,14 @@ from crossrank.kernels.delta import delta_gates, delta_rule, delta_rule_step, qk
 from crossrank.kernels.dense import linear
 from crossrank.kernels.experts import gather_weights, routed_experts
 from crossrank.kernels.grouped import grouped_matmul
+from crossrank.kernels.mlp import Activation, expert_mlp
 from crossrank.kernels.norm import add_rms_norm, gated_rms_norm, rms_norm
 from crossrank.kernels.permute import combine_rows, expand_rows, expert_index
 from crossrank.kernels.rotary import rotary_and_cache, rotary_embedding
 from crossrank.kernels.router import route, router_topk
 
 __all__ = [
+    "Activation",
     "act_and_mul",
     "add_rms_norm",
     "block_copy",
@@ -26,6 +28,7 @@ __all__ = [
     "delta_rule_step",
     "expand_rows",
     "expert_index",
+    "expert_mlp",
     "gated_rms_norm",
     "gather_weights",
     "grouped_matmul",

@@ -12,7 +12,7 @@ from torch import Tensor
 from crossrank.kernels.cpu import mixed, tiles
 from crossrank.kernels.cpu.rows import Rows, Scratch, round_up, row_at, scratch_of, share
 from crossrank.kernels.cpu.tiles import DOT_TOKENS, STEP_TOKENS, TILE_ROWS
-from crossrank.numerics.pointers import copy, float32s, floats, int32s, load, load_all, store, tagged
+from crossrank.numerics.pointers import copy, float32s, int32s, load, load_all, store, tagged
 from crossrank.toolchain.cpu import simd, threads
 from crossrank.toolchain.cpu.jit import jit
 from crossrank.toolchain.cpu.simd import HAS_AVX512, HAS_BF16_DOT, LANES
@@ -52,7 +52,10 @@ def multiply(
     row_to_slot: int = 0,
     top_k: int = 1,
 ) -> None:
-    """weight is [N, K] or [E, N, K], of x's dtype. With `row_to_slot`, row r is token row_to_slot[r] // top_k of x."""
+    """weight is [N, K] or [E, N, K], of x's dtype, and bias [N] or [E, N].
+
+    With `row_to_slot`, row r is token row_to_slot[r] // top_k of x.
+    """
     *experts, height, depth = weight.shape
     num_experts = experts[0] if experts else 1
     paired = HAS_BF16_DOT and weight.dtype == torch.bfloat16 and depth % (2 * LANES) == 0
@@ -62,8 +65,9 @@ def multiply(
     part_bytes = 4 * ((LANES + TILE_ROWS) * (words + LANES) + chunk * (words + _BLOCK) + LANES * _BLOCK)
     num_parts = threads.num_parts(height * depth * groups.num_rows)
     shape = _ProductShape(num_experts, height, depth, int(paired), words, chunk)
+    biases = Rows(tagged(bias), bias.stride(0) if bias is not None and experts else 0)
     threads.run(
-        _multiply, num_parts, x, Rows.of(weight), out, groups, shape, tagged(bias), int(swiglu), row_to_slot, top_k,
+        _multiply, num_parts, x, Rows.of(weight), out, groups, shape, biases, int(swiglu), row_to_slot, top_k,
         Scratch.of("product", num_parts, part_bytes),
     )  # fmt: skip
 
@@ -80,7 +84,7 @@ def group_rows(groups: Groups, expert: int, position: int) -> tuple[int, int, in
 @jit
 def _multiply(
     part: int, num_parts: int, xs: Rows, weights: Rows, outs: Rows, groups: Groups, shape: _ProductShape,
-    bias_ptr: int, swiglu: int, slots_ptr: int, top_k: int, scratch: Scratch,
+    biases: Rows, swiglu: int, slots_ptr: int, top_k: int, scratch: Scratch,
 ) -> None:  # fmt: skip
     num_experts, height, depth, paired, words, chunk = shape
     pitch = words + LANES
@@ -91,7 +95,7 @@ def _multiply(
     sums = results + chunk * _BLOCK  # [16 tokens][block]
     half = height // 2 if swiglu else min((height + _BLOCK - 1) // _BLOCK * LANES, height)
     num_blocks = (half + LANES - 1) // LANES
-    bias, slots = floats(bias_ptr), int32s(slots_ptr)
+    slots = int32s(slots_ptr)
 
     # A block costs one unit for each vector of tokens. Each part takes the blocks that start in its share of the units.
     units = position = 0
@@ -104,6 +108,7 @@ def _multiply(
     for expert in range(num_experts):
         start, end, position = group_rows(groups, expert, position)
         matrix = row_at(weights, expert, 0), weights.stride, half, height, depth
+        bias = row_at(biases, 0, expert)
         for first in range(start, end, chunk):
             count = min(chunk, end - first)
             num_vectors = (count + LANES - 1) // LANES

@@ -42,7 +42,7 @@ def multiply(
     limits = limits_of(x.device)
     if scales is not None and limits.capability < 89:
         x = x.view(torch.uint8)  # Triton refuses even a pointer to FP8 there
-    tuned = weight.itemsize == 2 and depth > 0 and _is_aligned(x) and _is_aligned(weight)
+    tuned = weight.itemsize == 2 and depth > 0 and is_aligned(x) and is_aligned(weight)
     tile = tiles.for_product(schedule.tile_rows, weight.itemsize, tuned, limits)
     columns = tile.n // halves
     weight_blocks = x_blocks = None
@@ -61,7 +61,7 @@ def multiply(
     )  # fmt: skip
 
 
-def _is_aligned(tensor: Tensor) -> bool:
+def is_aligned(tensor: Tensor) -> bool:
     """As Triton's vector loads and the tensor copy engine need it."""
     return tensor.data_ptr() % 16 == 0 and all(stride and stride % 16 == 0 for stride in tensor.stride()[:-1])
 
