@@ -16,6 +16,7 @@ from crossrank.engine.runner import Runner
 from crossrank.engine.sampling import Sampling
 from crossrank.engine.scheduler import Request, Scheduler
 from crossrank.ep import ExpertParallel
+from crossrank.kernels import routes
 from crossrank.kernels.dense.cuda import library
 from crossrank.models.batch import Capacity
 from crossrank.models.loading.tensors import RandomTensors
@@ -157,6 +158,11 @@ def collectives():
     on_ranks(4, call_each)
 
 
+def slot_order():
+    keys = routes.count_routes(torch.zeros(16, 6, dtype=torch.int64), 256, 4).keys
+    routes.restore_slots(keys, keys.float(), keys[0, 0])
+
+
 def dispatch_and_combine():
     def exchange(group):
         for mode, count in ("low_latency", 1), ("low_latency", 128), ("high_throughput", 4096):
@@ -200,6 +206,6 @@ def fp8():
 
 
 ALL = [
-    *(qwen, qwen_in_tensor_mode, qwen_in_data_mode, fused_products, collectives, dispatch_and_combine),
+    *(qwen, qwen_in_tensor_mode, qwen_in_data_mode, fused_products, collectives, slot_order, dispatch_and_combine),
     *(attention, delta_rule, products, expert_gradients, rows_and_pages, fp8),
 ]

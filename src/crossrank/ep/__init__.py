@@ -2,7 +2,16 @@
 
 from crossrank.ep.batch import Batch, PendingCombine
 from crossrank.ep.buffers import buffer_bytes
+from crossrank.ep.data_parallel import clip_grad_norm_, prepare_data_parallel
 from crossrank.ep.layer import ExpertParallelMoE
 from crossrank.ep.parallel import ExpertParallel
 
-__all__ = ["Batch", "ExpertParallel", "ExpertParallelMoE", "PendingCombine", "buffer_bytes"]
+__all__ = [
+    "Batch",
+    "ExpertParallel",
+    "ExpertParallelMoE",
+    "PendingCombine",
+    "buffer_bytes",
+    "clip_grad_norm_",
+    "prepare_data_parallel",
+]

@@ -1,13 +1,18 @@
 """A whole mixture-of-experts layer over an ExpertParallel."""
 
+from collections.abc import Iterable, Iterator
+from typing import Any
+
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from crossrank import kernels
 from crossrank.checks import check, check_choice, check_memory
-from crossrank.ep import gradients, training
+from crossrank.ep import checkpoints, gradients, training
 from crossrank.ep.batch import Batch
 from crossrank.ep.parallel import ExpertParallel
+from crossrank.toolchain import torch_private
 
 
 class ExpertParallelMoE(nn.Module):
@@ -16,6 +21,7 @@ class ExpertParallelMoE(nn.Module):
     `gate` [E + n, H] is the whole router, and w13 [L, 2I, H] and w2 [L, H, I] are this rank's experts. `shared` holds
     the w13 and w2 of n experts that every rank has and every token uses, each weighted by the sigmoid of its gate row.
     The tensors become parameters without a copy. `scoring`, `renormalize` and `bias` are those of `kernels.route`.
+    Under DDP or FSDP2, call `prepare_data_parallel` on the model first.
     """
 
     bias: Tensor | None
@@ -46,6 +52,37 @@ class ExpertParallelMoE(nn.Module):
         if shared is not None:
             self.shared_w13, self.shared_w2 = map(_parameter, shared)
         self.register_buffer("bias", bias)
+        self._averaging: training.Averaging | None = None
+        checkpoints.watch(self)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """DDP asks here just before it would overwrite every rank's experts with rank 0's."""
+        if not recurse and not torch.compiler.is_compiling() and (ddp := torch_private.ddp_being_built()) is not None:
+            path = next(name for name, module in ddp.module.named_modules() if module is self)
+            if not {f"{path}.{name}".lstrip(".") for name in checkpoints.EXPERTS} <= ddp.parameters_to_ignore:
+                self._refuse_mixing(
+                    dist.get_process_group_ranks(ddp.process_group),
+                    "DistributedDataParallel would overwrite every rank's experts with the first's. Call "
+                    "crossrank.ep.prepare_data_parallel(model) on the model that it wraps, before wrapping it",
+                )
+        return super().named_parameters(prefix, recurse, remove_duplicate)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 sets its DTensors here, before it has gathered any."""
+        if name in checkpoints.EXPERTS and hasattr(value, "device_mesh"):
+            self._refuse_mixing(
+                value.device_mesh.mesh.flatten().tolist(),
+                "fully_shard would mix different ranks' experts. Pass "
+                "ignored_params=crossrank.ep.prepare_data_parallel(model) to every call of it",
+            )
+        super().__setattr__(name, value)
+
+    def _refuse_mixing(self, ranks: Iterable[int], message: str) -> None:
+        """A wrapper over ranks that all hold the same experts does no harm."""
+        if len(set(ranks) & set(self.ep.group.internals.control.job_ranks)) > 1:
+            raise ValueError(message)
 
     def forward(self, x: Tensor) -> Tensor:
         """Collective. x is [..., H]; ranks may have different numbers of tokens, or none."""
@@ -77,22 +114,32 @@ class ExpertParallelMoE(nn.Module):
 
     def _run_experts(self, batch: Batch) -> Tensor:
         tokens, ids, weights = batch.tokens, batch.topk_ids, batch.topk_weights
+        w13, w2 = self._cast(self.w13), self._cast(self.w2)
         if ids is not None and weights is not None:
-            return kernels.routed_experts(tokens, self.w13, self.w2, ids, weights)
+            return kernels.routed_experts(tokens, w13, w2, ids, weights)
         counts, offsets = batch.counts, batch.offsets
-        inner = kernels.grouped_matmul(tokens, self.w13, counts, offsets=offsets, swiglu=True)
-        return kernels.grouped_matmul(inner, self.w2, counts, offsets=offsets, out=tokens)
+        inner = kernels.grouped_matmul(tokens, w13, counts, offsets=offsets, swiglu=True)
+        return kernels.grouped_matmul(inner, w2, counts, offsets=offsets, out=tokens)
+
+    def _cast(self, weight: Tensor) -> Tensor:
+        """FSDP's mixed precision casts the other parameters, but not those that it was told to ignore."""
+        return weight if weight.dtype == self.ep.dtype else weight.to(self.ep.dtype)
 
     def _train(self, x: Tensor) -> Tensor:
         ep = self.ep
-        logits = x.float() @ self.gate.float().T
+        with torch.autocast(x.device.type, enabled=False):
+            logits = x.float() @ self.gate.float().T
+        experts: list[Tensor] = [self.w13, self.w2]
+        if self._averaging is not None:
+            experts = [training.Averaged.apply(weight, self._averaging) for weight in experts]
         weights, ids = training.route(logits[:, : ep.num_experts], ep.top_k, self.scoring, self.renormalize, self.bias)
         batch = ep.dispatch(x, ids, weights)
-        y = ep.combine(training.run_experts(batch, self.w13, self.w2), batch)
-        for index in range(self.num_shared):
-            shared = training.swiglu(x, self.shared_w13[index], self.shared_w2[index])
-            y = y + (logits[:, ep.num_experts + index, None].sigmoid() * shared).to(y.dtype)
-        return y
+        y = ep.combine(training.run_experts(batch, *map(self._cast, experts)), batch)
+        if not self.num_shared:
+            return y
+        every = torch.arange(self.num_shared, dtype=torch.int32, device=x.device).expand(len(x), -1)
+        shares = logits[:, ep.num_experts :].sigmoid()
+        return y + kernels.expert_mlp(x, self.shared_w13, self.shared_w2, every, shares)
 
 
 def _check_experts(ep: ExpertParallel, kind: str, w13: Tensor, w2: Tensor, count: int | None) -> int:
@@ -101,4 +148,5 @@ def _check_experts(ep: ExpertParallel, kind: str, w13: Tensor, w2: Tensor, count
 
 
 def _parameter(tensor: Tensor) -> nn.Parameter:
+    tensor = checkpoints.plain(tensor)
     return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, requires_grad=not tensor.is_inference())

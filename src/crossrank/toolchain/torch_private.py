@@ -105,3 +105,24 @@ def symmetric_memory() -> Any:
     from torch.distributed import _symmetric_memory
 
     return _symmetric_memory
+
+
+def ddp_being_built() -> Any:
+    """The DistributedDataParallel whose constructor is listing its parameters, before it overwrites any; or None."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_qualname == "DistributedDataParallel.__init__" and hasattr(frame.f_locals["self"], "module"):
+            return frame.f_locals["self"]
+    return None
+
+
+def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
+    hidden = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
+    # For a parameter of the model itself, DDP looks in one place for "name" and in another for ".name".
+    hidden += [f".{name}" for name in names if "." not in name]
+    torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, hidden)
+
+
+def is_called_by_load_planner() -> bool:
+    """Whether the caller was called by `torch.distributed.checkpoint`, to compare a tensor with the saved one."""
+    frame: Any = inspect.currentframe()
+    return frame.f_back.f_back.f_code.co_name == "create_default_local_load_plan"

@@ -1,8 +1,8 @@
 """Finds the `Activation` that a family's experts compute.
 
 A family writes its gate as Python code, in `_apply_gate`. That code is run once on a stand-in for the module, and its
-results are compared with each form that the kernels have. So a family that is new, or has changed, is never mistaken for
-another: code that matches nothing, or reads a setting that isn't known here, runs as it is between the two products.
+results are compared with each form that the kernels have. So a family that is new, or has changed, is never mistaken
+for another: code that matches nothing, or reads a setting that isn't known here, runs as it is between the products.
 """
 
 import functools

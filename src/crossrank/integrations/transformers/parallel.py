@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crossrank.collectives import all_gather
-from crossrank.ep import ExpertParallel
+from crossrank.ep.on_demand import Exchanges
 from crossrank.runtime.group import Group
 from crossrank.toolchain import torch_private
+
+_live: "weakref.WeakValueDictionary[int, Exchanges]" = weakref.WeakValueDictionary()  # by the id of a device mesh
 
 
 class CrossrankEP:
@@ -24,8 +26,9 @@ class CrossrankEP:
 
     def __init__(self, experts: Any, ep_mesh: Any, tp_mesh: Any) -> None:
         self._experts_forward, self._num_local = experts.forward, experts.num_experts
-        self._ep_ranks = _Ranks.of(ep_mesh)
-        self._tp_ranks = _Ranks.of(tp_mesh) if tp_mesh.size() > 1 else None
+        self._num_experts = self._num_local * ep_mesh.size()
+        self._ep_ranks = _exchanges_of(ep_mesh)
+        self._tp_ranks = _exchanges_of(tp_mesh) if tp_mesh.size() > 1 else None
 
     @torch_private.outside_dynamo
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -39,7 +42,9 @@ class CrossrankEP:
         return _Gather.apply(self._exchange(x, ids, weights), group)[: len(hidden_states)]
 
     def _exchange(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        ep = self._ep_ranks.expert_parallel(x, self._num_local, ids.shape[1])
+        ep = self._ep_ranks.parallel(
+            x.device, x.dtype, "high_throughput", self._num_experts, x.shape[1], ids.shape[1], max_tokens=None
+        )
         batch = ep.dispatch(x, ids, weights)
         tokens, local_ids, local_weights = batch.tokens, batch.topk_ids, batch.topk_weights
         assert local_ids is not None and local_weights is not None
@@ -54,37 +59,11 @@ class CrossrankEP:
         return ep.combine(rows.to(x.dtype), batch)
 
 
-class _Ranks:
-    """A device mesh's Group and buffers, which all layers share. They are made at first use, and go with the last."""
-
-    _live: "weakref.WeakValueDictionary[Any, _Ranks]" = weakref.WeakValueDictionary()
-
-    def __init__(self, mesh: Any) -> None:
-        self._mesh = mesh  # which keeps its id taken
-        self._groups: dict[torch.device, Group] = {}
-        self._exchanges: dict[tuple[Any, ...], ExpertParallel] = {}
-
-    @staticmethod
-    def of(mesh: Any) -> "_Ranks":
-        """Not by process group: ranks collect an earlier model at different times, and would disagree on what is left."""
-        return _Ranks._live.setdefault(id(mesh), _Ranks(mesh))
-
-    def group(self, device: torch.device) -> Group:
-        if device not in self._groups:
-            with torch.inference_mode(False):
-                self._groups[device] = Group.from_process_group(self._mesh.get_group(), device=device)
-            weakref.finalize(self, self._groups[device].close).atexit = False
-        return self._groups[device]
-
-    def expert_parallel(self, x: Tensor, num_local: int, top_k: int) -> ExpertParallel:
-        if (key := (x.device, x.dtype, x.shape[1], num_local, top_k)) not in self._exchanges:
-            group = self.group(x.device)
-            with torch.inference_mode(False):
-                self._exchanges[key] = ExpertParallel(
-                    group, num_experts=num_local * group.size, hidden=x.shape[1], top_k=top_k, max_tokens=None,
-                    mode="high_throughput", dtype=x.dtype, reserve_views=False,
-                )  # fmt: skip
-        return self._exchanges[key]
+def _exchanges_of(mesh: Any) -> Exchanges:
+    """A model's layers share these. Models don't: ranks drop one at different times, and would disagree on the rest."""
+    return _live.setdefault(
+        id(mesh), Exchanges(lambda device: Group.from_process_group(mesh.get_group(), device=device))
+    )
 
 
 def _share(x: Tensor, group: Group) -> Tensor:
