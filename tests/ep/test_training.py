@@ -1,6 +1,7 @@
 """Under DDP, FSDP2 and distributed checkpoints, ExpertParallelMoE is right or raises."""
 
 import copy
+import gc
 import io
 import os
 import re
@@ -58,6 +59,17 @@ def torch_group(group):
     return process_group(group, "gloo" if group.device.type == "cpu" else "crossrank")
 
 
+def in_torch_group(function):
+    """A DDP that holds the last reference to a Gloo group can deadlock as it goes, so it goes first."""
+
+    def on_rank(group):
+        with torch_group(group):
+            function(group)
+            gc.collect()
+
+    return on_rank
+
+
 def wrap(model, how, group, experts, **options):
     if how == "ddp":
         return DistributedDataParallel(model)
@@ -86,16 +98,16 @@ def mean_gradients(size, num_experts=4):
 @pytest.mark.parametrize("how", ["ddp", "fsdp"])
 @pytest.mark.parametrize("num_experts", [4, 2])
 def test_gradients_and_their_clipping_equal_one_processes(ranks, how, num_experts):
+    @in_torch_group
     def on_rank(group):
         (model, mine), expected = build(group, num_experts), mean_gradients(3, num_experts)
-        with torch_group(group):
-            model = wrap(model, how, group, cr.ep.prepare_data_parallel(model))
-            for passes in 1, 2:
-                model(tokens(group.rank).to(group.device)).square().sum().backward()
-                assert_gradients(model, mine, [passes * each for each in expected])
-            norm = torch.nn.utils.get_total_norm(expected)
-            torch.testing.assert_close(cr.ep.clip_grad_norm_(model, 0.5).cpu(), 2 * norm)
-            assert_gradients(model, mine, [each * 0.5 / norm for each in expected])
+        model = wrap(model, how, group, cr.ep.prepare_data_parallel(model))
+        for passes in 1, 2:
+            model(tokens(group.rank).to(group.device)).square().sum().backward()
+            assert_gradients(model, mine, [passes * each for each in expected])
+        norm = torch.nn.utils.get_total_norm(expected)
+        torch.testing.assert_close(cr.ep.clip_grad_norm_(model, 0.5).cpu(), 2 * norm)
+        assert_gradients(model, mine, [each * 0.5 / norm for each in expected])
 
     ranks(3, on_rank)
 
@@ -118,18 +130,18 @@ def test_fsdps_mixed_precision_keeps_float32_experts(ranks):
 @pytest.mark.parametrize("how", ["ddp", "fsdp"])
 @pytest.mark.parametrize("alone", [False, True], ids=["nested", "alone"])
 def test_a_wrapper_that_would_mix_the_experts_is_refused_before_it_does(ranks, how, alone):
+    @in_torch_group
     def on_rank(group):
-        with torch_group(group):
-            for prepared in False, True:
-                model, mine = build(group)
-                layer, model = model[1], model[1] if alone else model
-                if prepared:
-                    model = wrap(model, how, group, cr.ep.prepare_data_parallel(model))
-                    model(tokens(group.rank)).sum().backward()
-                else:
-                    with pytest.raises(ValueError, match="crossrank.ep.prepare_data_parallel"):
-                        wrap(model, how, group, None)
-                assert torch.equal(layer.w13, weights(4)[2][mine])
+        for prepared in False, True:
+            model, mine = build(group)
+            layer, model = model[1], model[1] if alone else model
+            if prepared:
+                model = wrap(model, how, group, cr.ep.prepare_data_parallel(model))
+                model(tokens(group.rank)).sum().backward()
+            else:
+                with pytest.raises(ValueError, match="crossrank.ep.prepare_data_parallel"):
+                    wrap(model, how, group, None)
+            assert torch.equal(layer.w13, weights(4)[2][mine])
 
     ranks(2, on_rank)
 
@@ -137,8 +149,9 @@ def test_a_wrapper_that_would_mix_the_experts_is_refused_before_it_does(ranks, h
 @only_numba
 @pytest.mark.slow
 def test_replicas_of_the_experts(ranks):
+    @in_torch_group
     def on_rank(world):
-        with world.split(world.rank // 2) as group, world.split(world.rank % 2) as replicas, torch_group(world):
+        with world.split(world.rank // 2) as group, world.split(world.rank % 2) as replicas:
             model, mine = build(group, seed=world.rank // 2)
             with pytest.raises(ValueError, match="Pass as `replicas`"):
                 cr.ep.prepare_data_parallel(model)

@@ -12,3 +12,8 @@ def bytes_at(address: int, nbytes: int, device: torch.device) -> Tensor:
     from crossrank.runtime.cuda import memory
 
     return memory.wrap(address, nbytes, None, device)
+
+
+def current_device() -> torch.device:
+    """Where such an interface's addresses lie: on the current GPU, or without one on the CPU."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")

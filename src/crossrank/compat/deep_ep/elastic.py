@@ -8,6 +8,7 @@ from torch import Tensor
 
 from crossrank.checks import check, check_count
 from crossrank.collectives import barrier
+from crossrank.compat._memory import current_device
 from crossrank.compat.deep_ep import _common
 from crossrank.compat.deep_ep._common import Bias, Event, Tokens, aligned
 from crossrank.compat.deep_ep._expansion import Expansion
@@ -99,10 +100,7 @@ class ElasticBuffer:
         return limits_of(torch.device("cuda")).multiprocessors if torch.cuda.is_available() else 0
 
     def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
-        default = (
-            torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-        )
-        barrier(group := self._exchanges.group(next(iter(self._exchanges.groups), default)))
+        barrier(group := self._exchanges.group(next(iter(self._exchanges.groups), current_device())))
         if with_cpu_sync:
             group.synchronize()
 

@@ -7,6 +7,7 @@ import operator
 import torch
 
 from crossrank import collectives
+from crossrank.collectives.choice import ALGORITHMS
 from crossrank.compat._memory import bytes_at
 from crossrank.compat.mscclpp._group import Communicator
 from crossrank.numerics import formats
@@ -35,10 +36,12 @@ class ReduceOp(enum.Enum):
 
 
 class Algorithm:
-    """Made by `ext.AlgorithmCollectionBuilder`."""
+    """Made by `ext.AlgorithmCollectionBuilder`. For a name that crossrank has no kernel of, it chooses by the size."""
+
+    collective = "allreduce"
 
     def __init__(self, algorithm: str) -> None:
-        self.name = _PREFIX + algorithm
+        self.name, self._algorithm = _PREFIX + algorithm, algorithm if algorithm in ALGORITHMS else None
 
     def execute(
         self,
@@ -54,11 +57,16 @@ class Algorithm:
         nthreads_per_block: int = 0,
         symmetric_memory: bool = False,
         accum_dtype: DataType | None = None,
+        *,
+        executor: None = None,
+        extras: dict[str, int] | None = None,
     ) -> int:
         """Queue the all-reduce on `stream` and return 0; a failure raises. Without `accum_dtype` it sums in `dtype`.
 
         The block and thread counts and `symmetric_memory` are hints, which crossrank doesn't need.
         """
+        if executor is not None or extras:
+            raise ValueError("executor and extras are for algorithms of your own, which crossrank doesn't run")
         accum_dtype = dtype if accum_dtype is None else accum_dtype
         for value, kind in (comm, Communicator), (dtype, DataType), (op, ReduceOp), (accum_dtype, DataType):
             if not isinstance(value, kind):
@@ -77,13 +85,18 @@ class Algorithm:
                 out=None if out is x else out,
                 accum=accum.dtype,
                 format=format.name if format.is_fp8 else None,
-                algorithm=self.name.removeprefix(_PREFIX),
+                algorithm=self._algorithm,
             )
         return 0
 
     def reset(self) -> None:
         """Forget the buffers seen so far."""
         _tensor.cache_clear()
+
+
+class AlgorithmCollection(list[Algorithm]):
+    def get_by_collective(self, collective: str) -> list[Algorithm]:
+        return [algorithm for algorithm in self if algorithm.collective == collective]
 
 
 def is_nvls_supported() -> bool:

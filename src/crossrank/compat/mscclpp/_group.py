@@ -1,16 +1,19 @@
-"""Ranks and buffers."""
+"""Ranks."""
 
-import importlib
+import datetime
+import socket
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
-import torch
+import torch.distributed as dist
 
 from crossrank import collectives
+from crossrank.compat._memory import current_device
+from crossrank.runtime.connect import rendezvous
 from crossrank.runtime.connect.mpi import join_communicator
-from crossrank.runtime.group import Group
+from crossrank.runtime.group import Group, check_settings, form
 
+_TIMEOUT = 600.0
 _dropped: list[Group] = []
 
 
@@ -26,17 +29,36 @@ class Communicator:
 
 
 class CommGroup:
-    """The ranks of an mpi4py communicator, each on its current CUDA device, or without a GPU on the CPU."""
+    """Each rank is on its current CUDA device, or without a GPU on the CPU.
 
-    def __init__(self, mpi_comm: Any) -> None:
-        if not hasattr(mpi_comm, "Iallgather"):
+    The ranks are those of an mpi4py communicator or of a torch.distributed group, or `size` processes that meet at
+    `interfaceIpPortTrio`: "interface:address:port" or "address:port", where rank 0 listens.
+    """
+
+    def __init__(
+        self,
+        mpi_comm: Any = None,
+        torch_group: "dist.ProcessGroup | None" = None,
+        interfaceIpPortTrio: str = "",
+        rank: int | None = None,
+        size: int | None = None,
+    ) -> None:
+        if mpi_comm is not None and not hasattr(mpi_comm, "Iallgather"):
             raise TypeError(f"mpi_comm must be an mpi4py communicator, not {type(mpi_comm).__name__}")
         while _dropped:
             _dropped.pop().close()
-        group = join_communicator(
-            mpi_comm, f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
-        )
+        if mpi_comm is not None:
+            group = join_communicator(mpi_comm, current_device())
+        elif torch_group is not None:
+            group = Group.from_process_group(torch_group, device=current_device())
+        elif interfaceIpPortTrio and rank is not None and size is not None:
+            group = _join_at(interfaceIpPortTrio, rank, size)
+        else:
+            raise TypeError(
+                "a CommGroup needs an mpi4py communicator, torch_group, or interfaceIpPortTrio with rank and size"
+            )
         self.communicator, self.my_rank, self.nranks = Communicator(group), group.rank, group.size
+        self.nranks_per_node = sum(peer == group.rank or group.transport(peer) != "NET" for peer in range(group.size))
 
     def barrier(self) -> None:
         """Wait on the host until every rank has called this."""
@@ -44,10 +66,15 @@ class CommGroup:
         self.communicator.group.synchronize()
 
 
-def GpuBuffer(shape: int | Sequence[int], dtype: Any = float) -> Any:
-    """A CuPy array of zeros on the current device. Any device memory will do for an algorithm."""
-    try:
-        cupy = importlib.import_module("cupy")
-    except ModuleNotFoundError:
-        raise ModuleNotFoundError("GpuBuffer needs CuPy: pip install cupy-cuda13x (or 12x)", name="cupy") from None
-    return cupy.zeros(shape, dtype)
+def _join_at(trio: str, rank: int, size: int) -> Group:
+    check_settings(size, _TIMEOUT)
+    *_, host, port = "", *trio.split(":")
+    if not (host and port.isdecimal() and 0 <= rank < size):
+        raise ValueError(f"expected '[interface:]address:port' and a rank below {size}, not {trio!r} and {rank}")
+    store: dist.Store
+    if rank == 0:
+        store = rendezvous.serve_store_on(socket.create_server((host, int(port))), _TIMEOUT)
+    else:
+        store = dist.TCPStore(host, int(port), timeout=datetime.timedelta(seconds=_TIMEOUT))
+    with rendezvous.through_store(store, rank, size, _TIMEOUT) as meet:
+        return form(rank, size, current_device(), _TIMEOUT, meet)

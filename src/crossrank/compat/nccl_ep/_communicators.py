@@ -4,9 +4,9 @@ import datetime
 import secrets
 import socket
 
-import torch
 import torch.distributed as dist
 
+from crossrank.compat._memory import current_device
 from crossrank.compat.nccl_ep._types import ncclUniqueId
 from crossrank.runtime.connect import addresses, rendezvous
 from crossrank.runtime.group import Group, check_settings, form
@@ -38,6 +38,5 @@ def join(size: int, unique_id: ncclUniqueId, rank: int) -> Group:
     else:
         store = dist.TCPStore(words[1], int(words[2]), timeout=datetime.timedelta(seconds=_TIMEOUT))
         meeting = rendezvous.through_store(dist.PrefixStore(words[0], store), rank, size, _TIMEOUT)
-    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     with meeting as meet:
-        return form(rank, size, device, _TIMEOUT, meet)
+        return form(rank, size, current_device(), _TIMEOUT, meet)

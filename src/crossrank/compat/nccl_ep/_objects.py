@@ -27,16 +27,17 @@ class EpGroup:
         self.group, self.allocate, self.free = group, allocate, free
         self.mode, self.num_experts = t.MODES[config.algorithm], config.num_experts
         self._max_tokens, self._token_bytes = config.max_tokens_per_rank or None, config.token_size_bytes
-        self._built: dict[tuple[int, torch.dtype], ExpertParallel] = {}
+        self._built: dict[tuple[int, torch.dtype, int], ExpertParallel] = {}
 
-    def parallel(self, top_k: int, dtype: torch.dtype) -> ExpertParallel:
-        """Collective the first time, since the configuration has neither of these."""
-        if (top_k, dtype) not in self._built:
-            self._built[top_k, dtype] = ExpertParallel(
-                self.group, num_experts=self.num_experts, hidden=self._token_bytes // dtype.itemsize, top_k=top_k,
+    def parallel(self, top_k: int, dtype: torch.dtype, hidden: int | None = None) -> ExpertParallel:
+        """Collective the first time, since the configuration has none of these. By default a token fills its bytes."""
+        hidden = hidden or self._token_bytes // dtype.itemsize
+        if (top_k, dtype, hidden) not in self._built:
+            self._built[top_k, dtype, hidden] = ExpertParallel(
+                self.group, num_experts=self.num_experts, hidden=hidden, top_k=top_k,
                 max_tokens=self._max_tokens, mode=self.mode, dtype=dtype, reserve_views=False,
             )  # fmt: skip
-        return self._built[top_k, dtype]
+        return self._built[top_k, dtype, hidden]
 
     def close(self) -> None:
         self.group.synchronize()
@@ -84,12 +85,14 @@ class EpHandle:
             return len(ep.local_experts) * owner.group.size * (ep.max_tokens or 0)
         return int(self._totals[owner.num_experts + owner.group.rank])
 
-    def dispatch(self, inputs: Tagged, outputs: Tagged, local: Tagged, round_scales: bool, wait: bool) -> None:
+    def dispatch(
+        self, inputs: Tagged, outputs: Tagged, local: Tagged, round_scales: bool, wait: bool, hidden: int | None = None
+    ) -> None:
         self.complete()
         x, out, scales = _find(inputs, t.TOKENS, "input"), _find(outputs, t.TOKENS, "output"), inputs.get(t.SCALES)
-        if scales is None:
-            self._ep = self.owner.parallel(self._ids.shape[1], x.dtype)
-        else:
+        if scales is None or hidden:
+            self._ep = self.owner.parallel(self._ids.shape[1], x.dtype if scales is None else torch.bfloat16, hidden)
+        if scales is not None:
             x = x.view(torch.float8_e4m3fn)
         if scales is not None or t.SCALES in outputs:
             _find(outputs, t.SCALES, "output")
