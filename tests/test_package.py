@@ -18,7 +18,7 @@ from support.checkpoints import tiny_chat_model
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = ["crossrank", "crossrank.ep", "crossrank.engine", "crossrank.kernels"]
-NOT_CONSTRUCTED = {"Batch", "Group", "PendingCombine"}  # users get these from calls
+NOT_CONSTRUCTED = {"Batch", "Group", "Handle", "PendingCombine"}  # users get these from calls
 
 
 def signature(function):

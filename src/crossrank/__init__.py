@@ -16,7 +16,7 @@ from crossrank.collectives import (
     send,
     sendrecv,
 )
-from crossrank.engine import LLM
+from crossrank.engine import LLM, SamplingParams
 from crossrank.ep import ExpertParallel, ExpertParallelMoE
 from crossrank.errors import Error, MismatchError, NoTransportError, PeerLostError, RoutingError, StallError
 from crossrank.fused import all_gather_matmul, all_reduce_rms_norm, matmul_all_reduce, matmul_reduce_scatter
@@ -39,6 +39,7 @@ __all__ = [
     "NoTransportError",
     "PeerLostError",
     "RoutingError",
+    "SamplingParams",
     "StallError",
     "all_gather",
     "all_gather_matmul",

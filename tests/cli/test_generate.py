@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support.checkpoints import tiny_chat_model, tiny_model
+from support.checkpoints import SCRIPTS, scripted_model, tiny_chat_model, tiny_model
 
 import crossrank.engine.llm
 from crossrank.bench.generate.shapes import QWEN3_5, write_config
@@ -123,3 +123,14 @@ def test_mps_is_refused_under_a_launcher(capsys, monkeypatch):
     monkeypatch.setattr("crossrank.cli.generate.under_launcher", lambda: True)
     status, _, err = generate(capsys, "--prompt", "a", "--mps")
     assert status == 1 and "start MPS before the launcher" in err
+
+
+def test_a_lines_settings_are_honoured_and_unknown_keys_warned_of(capsys, tmp_path):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "chat_template_kwargs": {"cue": "thinks"}}
+    lines = [chat, chat | {"stop": "see", "temprature": 1}, {"prompt": "Hi", "max_tokens": 2, "logprobs": 0}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    status, out, err = generate(capsys, "--prompts", tmp_path / "a.jsonl", "--quiet", model=scripted_model())
+    results = [json.loads(line) for line in out.splitlines()]
+    assert [result["text"] for result in results] == ["".join(SCRIPTS["thinks"]), "<think>\nLet me ", "Sunny and"]
+    assert [len(result.get("logprobs", ())) for result in results] == [0, 0, 2]
+    assert status == 0 and err.endswith("a.jsonl, line 2: the unknown key 'temprature' is ignored\n")

@@ -26,3 +26,11 @@ def test_the_suite_runs(tmp_path, random_weights):
     speed, scaling = json.loads((tmp_path / "generate.json").read_text())["tables"]
     assert [list(row["peers"]) for row in speed["rows"]] == ([[]] * 3 if random_weights else [["transformers"]] * 2)
     assert all(row["ours"] > 0 for row in speed["rows"] + scaling["rows"])
+
+
+@pytest.mark.slow
+def test_the_serving_section_runs(tmp_path):
+    pytest.importorskip("fastapi")
+    assert main(["bench", "generate", "--only", "serving", "--ranks", "1", "--quick", "--report", str(tmp_path)]) == 0
+    tables = json.loads((tmp_path / "generate.json").read_text())["tables"]
+    assert [list(row["peers"]) for table in tables for row in table["rows"]] == [["generate"], ["first turn"]]

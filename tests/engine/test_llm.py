@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.backends import only_numba
 from support.checkpoints import random_prompts, tiny_chat_model, tiny_model
-from support.generation import generate
+from support.generation import generate, in_ranks, stats
 
 from crossrank.engine import LLM, Output
 
@@ -36,7 +36,7 @@ def test_an_end_token_stops_its_sequence_only(model, llm, monkeypatch):
     prompts = random_prompts(70, 9)
     first, second = (model.greedy(prompt, 8) for prompt in prompts)
     end = next(token for token in first[1:] if token not in second and token != first[0])
-    monkeypatch.setattr(llm, "_eos_ids", frozenset([end]))
+    monkeypatch.setattr(llm.internals.client, "eos_ids", frozenset([end]))
     stopped, whole = llm.generate(prompts, 8)
     before = first[: first.index(end)]
     assert stopped == Output(model.tokenizer.decode(before), [*before, end], "stop", 70)
@@ -67,8 +67,9 @@ def test_a_stream_reads_only_a_little_ahead(model, llm):
     assert [out.token_ids for out in itertools.islice(stream, 300)] == [model.greedy(p, 3) for p in prompts] * 100
     assert next(numbers) < 320
     assert llm.generate(prompts[:1], 3)[0].token_ids == model.greedy(prompts[0], 3)
-    with pytest.raises(ValueError, match="ended by a later call"):
-        list(stream)
+    assert next(stream).token_ids == model.greedy(prompts[0], 3)
+    stream.close()
+    assert stats(llm).num_used_pages == 0
 
 
 def test_a_stream_yields_all_that_precedes_a_bad_prompt(llm):
@@ -105,7 +106,7 @@ def test_a_refused_call_leaves_the_model_usable(model, llm, prompts, options, er
 
 
 def test_ranks_dont_import_transformers(llm):
-    assert llm.internals.ranks._pool.run(lambda group: "transformers" in os.sys.modules) == [False, False]
+    assert not in_ranks(llm, lambda group, core: "transformers" in os.sys.modules)
 
 
 def test_a_seed_repeats_a_sample_in_any_layout_and_ranks_agree(backend, ranks):

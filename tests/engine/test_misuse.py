@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support import generation
 from support.checkpoints import random_prompts, tiny_chat_model
 from support.disposable import assert_all_end
 from support.unusable import KINDS
@@ -60,7 +61,7 @@ def test_unusable_tensors_as_prompts(llm):
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_stopped_rank_is_a_stall(size):
     with cr.LLM(tiny_chat_model().folder, ranks=size, device="cpu", timeout=5) as llm:
-        pids = llm.internals.ranks._pool.run(lambda group: os.getpid())
+        pids = generation.pids(llm)
         os.kill(pids[-1], signal.SIGSTOP)
         start = time.monotonic()
         with pytest.raises(cr.StallError) as caught:

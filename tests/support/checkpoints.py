@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 _COMMON = {"vocab_size": 131, "hidden_size": 32, "max_position_embeddings": 160, "eos_token_id": None}
 _FAMILIES = {
@@ -66,6 +66,26 @@ _CHAT_TEMPLATE = (
     "{% for message in messages %}<{{ message.role }}>{{ message.content }}{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
+_TOOLS_TEMPLATE = (
+    "{% if tools %}<tools>{{ tools | tojson }}{% endif %}{% for message in messages %}<{{ message.role }}>"
+    "{{ message.content }}{% for call in message.tool_calls %}{{ call.function | tojson }}{% endfor %}{% endfor %}"
+    "{# An answer may begin with <think> ... </think>. #}<assistant>[{{ cue or 'plain' }}]{{ opening }}"
+)
+# A word has one successor, so two scripts that share a word end alike.
+SCRIPTS = {
+    "plain": ["Sunny", " and", " mild."],
+    "thinks": ["<think>", "\nLet me", " see.\n", "</think>", "\n\nIt is", " 4."],
+    "json": [
+        *("I will look. <tool", '_call>\n{"name": "weather", ', '"arguments": {"city": "Zürich"}}\n</tool_call>\n'),
+        '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>',
+    ],
+    "list": ["<|tool_call|>", '[{"name": "weather", "argu', 'ments": {"city": "Zürich"}}]'],
+    "xml": [
+        "<tool_call>\n<function=weather>\n<parameter=city>\n",
+        "1984\n</parameter>\n<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>",
+    ],
+    "broken": ["Write <tool_call>", " and then {"],
+}
 
 
 class RandomModel:
@@ -112,20 +132,53 @@ def tiny_model(family):
 
 
 @functools.cache
-def tiny_chat_model():
+def long_model(family):
+    """With room for several pages, and a prefix to share."""
+    return RandomModel(family, max_position_embeddings=512)
+
+
+@functools.cache
+def tiny_chat_model(context=160):
     """A Granite with a tokenizer of single bytes and a chat template."""
+    model = RandomModel("granitemoe", vocab_size=257, eos_token_id=256, max_position_embeddings=context)
+    _add_tokenizer(model, _CHAT_TEMPLATE)
+    return model
+
+
+@functools.cache
+def scripted_model():
+    """After the cue that `chat_template_kwargs={"cue": name}` puts last in the prompt, it recites SCRIPTS[name]."""
+    words = [*dict.fromkeys(word for name, script in SCRIPTS.items() for word in (f"[{name}]", *script))]
+    model = RandomModel(
+        "granitemoe", vocab_size=257 + len(words), eos_token_id=256, max_position_embeddings=2048,
+        hidden_size=128, tie_word_embeddings=False, embedding_multiplier=12.0,
+    )  # fmt: skip
+    _add_tokenizer(model, _TOOLS_TEMPLATE, words)
+    tensors = load_file(model.folder / "model.safetensors")
+    # The layers add nothing, so each token alone decides the next.
+    tensors = {name: x * (not name.endswith(("o_proj.weight", "output_linear.weight"))) for name, x in tensors.items()}
+    tensors["model.norm.weight"].fill_(1)
+    tensors["lm_head.weight"][256:] = 0
+    pairs = [(f"[{name}]", *script, "<end>") for name, script in SCRIPTS.items()]
+    for pair in {pair for chain in pairs for pair in zip(chain, chain[1:], strict=False)}:
+        word, following = model.tokenizer.convert_tokens_to_ids(pair)
+        tensors["lm_head.weight"][following] += 3 * tensors["model.embed_tokens.weight"][word]
+    save_file(tensors, model.folder / "scripted.safetensors")
+    (model.folder / "scripted.safetensors").replace(model.folder / "model.safetensors")
+    return model
+
+
+def _add_tokenizer(model, template, words=()):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    model = RandomModel("granitemoe", vocab_size=257, eos_token_id=256)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: token for token, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    model.tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="<end>", chat_template=_CHAT_TEMPLATE
-    )
+    model.tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=template)
+    for word in words:
+        model.tokenizer.add_tokens([word], special_tokens=word.startswith("<|"))
     model.tokenizer.save_pretrained(model.folder)
-    return model
 
 
 @functools.cache

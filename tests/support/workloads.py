@@ -12,9 +12,10 @@ import crossrank as cr
 from crossrank import fused, kernels
 from crossrank.bench.generate import shapes
 from crossrank.engine import setup
+from crossrank.engine.params import SamplingParams
+from crossrank.engine.request import Job, Request
 from crossrank.engine.runner import Runner
-from crossrank.engine.sampling import Sampling
-from crossrank.engine.scheduler import Request, Scheduler
+from crossrank.engine.scheduler import Scheduler
 from crossrank.ep import ExpertParallel
 from crossrank.kernels.dense.cuda import library
 from crossrank.models.batch import Capacity
@@ -60,12 +61,13 @@ def qwen(size=1, parallel="tensor", batches=((1, 16), (2, 16), (8, 100), (64, 12
     capacity = Capacity(num_seats=64, num_pages=256, page_size=64, prefill_chunk=8192, context=16384)
 
     def generate(group):
-        runner = Runner(model.load(group)[0], group, capacity)
-        for (count, length), sampling in zip(batches, itertools.cycle([Sampling(), Sampling(1.0, 0.9)])):
-            scheduler = Scheduler(capacity, runner.num_servers, ())
-            scheduler.waiting.extend(Request(n, [0] * length, 2) for n in range(count * runner.num_servers))
+        runner = Runner(model.load(group)[0], group, capacity, model.lexicon)
+        for (count, length), temperature in zip(batches, itertools.cycle([0, 1])):
+            scheduler = Scheduler(capacity, runner.num_servers)
+            job = Job([0] * length, SamplingParams(temperature=temperature), 2)
+            scheduler.waiting.extend(Request(n, job) for n in range(count * runner.num_servers))
             while step := scheduler.plan():
-                runner.launch(step, sampling)
+                runner.sample(step, runner.forward(step))
 
     with tempfile.TemporaryDirectory() as folder:
         config = shapes.QWEN3_5 | {"num_hidden_layers": 2, "full_attention_interval": 2}

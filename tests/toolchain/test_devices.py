@@ -10,9 +10,7 @@ from support.compiler import H100, L40S
 from triton.runtime.interpreter import InterpretedFunction
 
 from crossrank import kernels
-from crossrank.engine import replay
-from crossrank.engine.runner import Runner
-from crossrank.engine.sampling import Sampling
+from crossrank.engine import replay, sampling, transfers
 from crossrank.numerics.fold import fold
 from crossrank.numerics.formats import rule_for
 from crossrank.toolchain.cuda import cards
@@ -64,17 +62,13 @@ def gpus(monkeypatch):
     assert gpus.current == 0
 
 
-def choose(sampling):
-    rows = zeros(2, dtype=torch.int32)
-    sampling.choose(zeros(2, 64), 1.0, rows, rows, rows)
-
-
+ROWS = zeros(2, dtype=torch.int32)
 CALLS = {
     "norm": lambda: kernels.rms_norm(zeros(2, 64), zeros(64), 1e-6),
     "grouped product": lambda: kernels.grouped_matmul(zeros(2, 64), zeros(1, 64, 64), zeros(1, dtype=torch.int32)),
     "fold": lambda: fold([zeros(4), zeros(4)], zeros(4), rule_for(torch.float32, "sum")),
-    "greedy choice": lambda: choose(Sampling()),
-    "sample": lambda: choose(Sampling(1.0)),
+    "greedy choice": lambda: sampling.choose_best(zeros(2, 64), ROWS, ROWS),
+    "sample": lambda: sampling.sample(zeros(2, 64), zeros(2, 2), ROWS, ROWS, ROWS),
 }
 
 
@@ -103,6 +97,5 @@ def test_a_step_is_captured_on_its_groups_device(gpus, monkeypatch):
 
 
 def test_the_host_waits_for_tokens_on_their_device(gpus):
-    runner = SimpleNamespace(logits=lambda *_: ([], None), num_servers=1, _own_row=zeros(1, 4, dtype=torch.int32))
-    Runner.launch(runner, None, Sampling())
+    transfers.download([zeros(1, 4, dtype=torch.int32)])
     assert gpus.events == [1]

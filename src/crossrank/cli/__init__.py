@@ -14,6 +14,7 @@ from crossrank.errors import Error
 
 _COMMANDS = {
     "generate": "generate text from a mixture-of-experts checkpoint",
+    "serve": "serve a checkpoint over HTTP, with OpenAI's interface",
     "run": "run a Python program on several ranks",
     "perf": "time a collective over a range of sizes",
     "bench": "time crossrank beside its peers",
@@ -33,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 parser.error("choose a command: " + ", ".join(_COMMANDS))
             print("crossrank", importlib.import_module("importlib.metadata").version("crossrank"))
             return 0
+        if words[:2] == ["bench", "serve"]:  # it shares no option with the other suites
+            words[:2], text = ["bench_serve"], "time any server that has OpenAI's interface"
+            parsers["bench_serve"] = argparse.ArgumentParser(prog="crossrank bench serve", description=text)
         command = importlib.import_module(f"crossrank.cli.{words[0]}")
         command.add_arguments(parsers[words[0]])
         status: int = command.run(parsers[words[0]].parse_args(words[1:]))

@@ -12,7 +12,7 @@ from crossrank.runtime.health.status import MAX_RANKS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suite", choices=[*SUITES, "all"])
+    parser.add_argument("suite", choices=[*SUITES, "all"], help="or serve, which has options of its own")
     parser.add_argument("--device", help="cpu or cuda (default: cuda where there is a GPU)")
     parser.add_argument("--ranks", type=int, nargs="+", default=[], metavar="N", help="instead of the suite's own")
     parser.add_argument("--only", nargs="+", default=[], metavar="WORD", help="the sections with one in their name")

@@ -7,19 +7,20 @@ import io
 import itertools
 import json
 import os
+import secrets
 import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from crossrank.cli.prompt_file import PromptFile
-from crossrank.engine import LLM
+from crossrank.cli import model_options
+from crossrank.cli.prompt_file import PromptFile, chat_options_of, params_of
+from crossrank.engine import LLM, Output, SamplingParams
+from crossrank.engine.grammar import for_schema
 from crossrank.engine.progress import show_progress
-from crossrank.engine.sampling import Sampling
+from crossrank.engine.request import Job
 from crossrank.engine.setup import Setup, check_positive, open_checkpoint
+from crossrank.engine.stats import Usage
 from crossrank.engine.text import Codec
-from crossrank.engine.worker import Usage
-from crossrank.models.loading.checkpoint import DTYPES
-from crossrank.models.shard import PARALLEL_MODES
 from crossrank.runtime import devices
 from crossrank.runtime.connect.join import init, under_launcher
 
@@ -27,8 +28,7 @@ _WARM_UP_TOKENS = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
-    parser.add_argument("--revision", help="of a model on Hugging Face: a branch, a tag or a commit; default: main")
+    model_options.add_model(parser)
 
     prompts = parser.add_argument_group("prompts and results")
     source = prompts.add_mutually_exclusive_group(required=True)
@@ -46,22 +46,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sampling.add_argument("--seed", type=int, metavar="N", help="repeats a sampled result")
     sampling.add_argument("--ignore-eos", action="store_true", help="go on past the end token")
 
-    model = parser.add_argument_group("ranks and memory")
-    model.add_argument("--ranks", type=int, metavar="N", help="default: 1, or the launcher's processes")
-    model.add_argument("--parallel", choices=PARALLEL_MODES, default="tensor", help="default: %(default)s")
-    model.add_argument("--device", help="cpu, cuda or cuda:N; default: CUDA where there is a GPU")
-    model.add_argument("--dtype", choices=DTYPES, help="default: the checkpoint's")
-    model.add_argument("--mps", action="store_true", help="let ranks that share a GPU run at once")
-    model.add_argument("--random-weights", action="store_true", help="run config.json without its weights")
-    model.add_argument("--max-batch", type=int, metavar="N", help="sequences that run at once")
-    model.add_argument("--prefill-chunk", type=int, metavar="N", help="prompt tokens in one step")
-    model.add_argument("--cache-tokens", type=int, metavar="N", help="tokens that the cache holds")
-    model.add_argument("--timeout", type=float, default=600.0, metavar="SECONDS", help="for each wait for a peer")
+    model = model_options.add_ranks_and_memory(parser)
+    model.add_argument("--prefix-cache", action="store_true", help="reuse what prompts have in common at their start")
 
 
 def run(args: argparse.Namespace) -> int:
     check_positive("--max-new-tokens", args.max_new_tokens)
-    Sampling(args.temperature, args.top_p)
+    params = SamplingParams(
+        args.max_new_tokens, args.temperature, top_p=args.top_p, seed=args.seed, ignore_eos=args.ignore_eos
+    )
     devices.resolve(args.device)
     if args.mps and under_launcher():
         raise ValueError("under a launcher --mps can't be used; start MPS before the launcher")
@@ -73,39 +66,40 @@ def run(args: argparse.Namespace) -> int:
         size = group.size if group else 1 if args.ranks is None else args.ranks
         checkpoint = open_checkpoint(args.model, args.revision, group)
         setup = Setup(checkpoint, size, args.parallel, args.dtype, args.random_weights)
-        longest = max(_encoded(args, file, setup.codec), key=len)
+        longest = max(_checked(args, file, setup, params), key=len)
 
         out = stack.enter_context(open(os.devnull, "w")) if group and group.rank else sys.stdout
         verbose = out is sys.stdout and not args.quiet
-        options = "dtype", "parallel", "random_weights", "max_batch", "prefill_chunk", "cache_tokens", "mps", "timeout"
+        if file and out is sys.stdout:
+            for key, number in file.unknown_keys.items():
+                print(
+                    f"crossrank: {file.name}, line {number}: the unknown key {key[:80]!r} is ignored", file=sys.stderr
+                )
         place = {"group": group} if group else {"ranks": size, "device": args.device}
-        llm = stack.enter_context(LLM(checkpoint, **place, **{o: getattr(args, o) for o in options}, progress=verbose))
-        if len(longest) > llm.internals.codec.context:
-            raise ValueError(
-                f"a prompt has {len(longest):,} tokens, and the cache holds {llm.internals.codec.context:,}"
-            )
+        llm = stack.enter_context(LLM(checkpoint, **place, **model_options.for_llm(args), progress=verbose))
+        if len(longest) > (context := llm.internals.client.codec.context):
+            raise ValueError(f"a prompt has {len(longest):,} tokens, and the cache holds {context:,}")
         with show_progress("compiling the kernels, which is slow only the first time", None, "", verbose):
-            llm.generate([longest[:_WARM_UP_TOKENS]], 3, args.temperature, ignore_eos=True)
-        _generate(args, file, llm, out, verbose)
+            llm.generate([longest[:_WARM_UP_TOKENS][::-1]], 3, args.temperature, ignore_eos=True)
+        _generate(args, file, llm, params, out, verbose)
         if verbose:
             print(_describe(llm.internals.usage), file=sys.stderr)
     return 0
 
 
-def _generate(args: argparse.Namespace, file: PromptFile | None, llm: LLM, out: TextIO, verbose: bool) -> None:
+def _generate(
+    args: argparse.Namespace, file: PromptFile | None, llm: LLM, params: SamplingParams, out: TextIO, verbose: bool
+) -> None:
     as_json = args.json or file is not None
     if isinstance(out, io.TextIOWrapper):
         out.reconfigure(encoding="utf-8" if as_json else None, errors="backslashreplace")
     printer = None if as_json else _Printer(out)
-    options = {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_p", "seed", "ignore_eos")}
-    outputs = llm.stream(
-        _encoded(args, file, llm.internals.codec), **options, on_text=printer.write if printer else None
-    )
+    outputs = llm.internals.run(_jobs(args, file, llm, params), printer.write if printer else None)
     pairs = enumerate(zip(_records(args, file), outputs, strict=True))
-    results = ({"index": index, **record, **dataclasses.asdict(output)} for index, ((_, record), output) in pairs)
+    results = ({"index": index, **_identity(record), **_fields(output)} for index, ((_, record), output) in pairs)
     if printer:
         for result in results:
-            printer.finish("" if llm.internals.codec.has_tokenizer else ",".join(map(str, result["token_ids"])))
+            printer.finish("" if llm.internals.client.codec.has_tokenizer else ",".join(map(str, result["token_ids"])))
     elif file is None:
         print(json.dumps({"outputs": list(results), **_figures(llm.internals.usage)}, ensure_ascii=False), file=out)
     else:
@@ -140,10 +134,39 @@ def _records(args: argparse.Namespace, file: PromptFile | None) -> Iterator[tupl
     return file.records() if file else zip(itertools.count(1), ({"prompt": prompt} for prompt in args.prompt))
 
 
-def _encoded(args: argparse.Namespace, file: PromptFile | None, codec: Codec) -> Iterator[list[int]]:
+def _encode(record: dict[str, Any], codec: Codec, raw: bool) -> list[int]:
+    prompt = record.get("messages") or record["prompt"]
+    return codec.encode(prompt, raw=record.get("raw", raw), chat=chat_options_of(record))
+
+
+def _jobs(args: argparse.Namespace, file: PromptFile | None, llm: LLM, params: SamplingParams) -> Iterator[Job]:
+    """Under the command's seed each prompt is a sample of its own. A line's own seed gives the same on any line."""
+    client = llm.internals.client
+    if params.seed is None:
+        params = dataclasses.replace(params, seed=client.ranks.agree_on(secrets.randbits(62)))
+    for index, (_, record) in enumerate(_records(args, file)):
+        ids = _encode(record, client.codec, args.raw)
+        yield client.make_job(ids, params_of(record, params), 0 if "seed" in record else index)
+
+
+def _identity(record: dict[str, Any]) -> dict[str, Any]:
+    return {key: record[key] for key in ("id", "prompt", "messages") if key in record}
+
+
+def _fields(output: Output) -> dict[str, Any]:
+    return {name: value for name, value in dataclasses.asdict(output).items() if value is not None}
+
+
+def _checked(
+    args: argparse.Namespace, file: PromptFile | None, setup: Setup, params: SamplingParams
+) -> Iterator[list[int]]:
+    """Each prompt's ids, once it and its settings have passed all that can be checked before the model loads."""
     for number, record in _records(args, file):
         try:
-            yield codec.encode(record.get("messages") or record["prompt"], raw=args.raw)
+            setup.codec.check_settings(own := params_of(record, params))
+            if own.json_schema is not None:
+                for_schema(own.json_schema, setup.lexicon)
+            yield _encode(record, setup.codec, args.raw)
         except ValueError as error:
             if file:
                 raise file.error(number, error) from None
@@ -158,7 +181,7 @@ def _ids(text: str) -> list[int]:
 
 
 def _figures(usage: Usage) -> dict[str, float | None]:
-    figures: dict[str, Any] = dataclasses.asdict(usage)
+    figures: dict[str, Any] = usage._asdict()
     for phase in "prefill", "decode":
         tokens, seconds = figures[f"{phase}_tokens"], figures[f"{phase}_seconds"]
         figures[f"{phase}_tokens_per_second"] = tokens / seconds if tokens else None

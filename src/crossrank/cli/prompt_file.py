@@ -1,6 +1,7 @@
 """Reads a file of prompts: plain text with a prompt a line, or JSON Lines with "prompt" or "messages"."""
 
 import codecs
+import dataclasses
 import json
 import os
 import re
@@ -9,9 +10,16 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
 
-from crossrank.engine.text import MAX_PROMPT_CHARACTERS, check_length, check_messages
+from crossrank.engine.chat import MAX_PROMPT_CHARACTERS, ChatOptions, plain_messages
+from crossrank.engine.params import SamplingParams
+from crossrank.engine.text import check_length
 
 MAX_FILE_BYTES = 1 << 30
+
+_PARAMS = [field.name for field in dataclasses.fields(SamplingParams)]
+_KEYS = dict.fromkeys(["id", "prompt", "messages", "raw", *ChatOptions._fields, "max_tokens", *_PARAMS])
+_MOST_UNKNOWN_KEYS = 10
+_DEFAULTS = SamplingParams()
 
 # JSON may spell one character in six.
 _MAX_LINE_CHARACTERS = 6 * MAX_PROMPT_CHARACTERS
@@ -28,6 +36,7 @@ class PromptFile:
 
     def __init__(self, path: str) -> None:
         self.name = "standard input" if path == "-" else path
+        self.unknown_keys: dict[str, int] = {}  # the first few, each with its first line
         self._copy = tempfile.TemporaryFile()
         try:
             with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
@@ -45,12 +54,16 @@ class PromptFile:
         self._copy.close()
 
     def records(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each line's number and its record, which has "prompt" or "messages", and "id" if the line gave one."""
+        """Each line's number and its record, which has "prompt" or "messages", and any "id" and settings."""
         for number, line in self._lines():
             try:
-                yield number, _parse_record(line) if self._is_json else {"prompt": check_length(line)}
-            except ValueError as error:
+                record, unknown = _parse_record(line) if self._is_json else ({"prompt": check_length(line)}, [])
+            except (TypeError, ValueError) as error:
                 raise self.error(number, error) from None
+            for key in unknown:
+                if len(self.unknown_keys) < _MOST_UNKNOWN_KEYS:
+                    self.unknown_keys.setdefault(key, number)
+            yield number, record
 
     def error(self, number: int, reason: object) -> ValueError:
         return ValueError(f"{self.name}, line {number}: {reason}")
@@ -82,7 +95,23 @@ class PromptFile:
                     yield number, line
 
 
-def _parse_record(line: str) -> dict[str, Any]:
+def params_of(record: dict[str, Any], defaults: SamplingParams) -> SamplingParams:
+    """The line's own settings over those of the command."""
+    own = {name: record[name] for name in _PARAMS if name in record}
+    if "max_tokens" in record:  # as OpenAI's interface spells it
+        if own.setdefault("max_new_tokens", record["max_tokens"]) != record["max_tokens"]:
+            raise ValueError('"max_tokens" and "max_new_tokens" differ')
+    if isinstance(biases := own.get("logit_bias"), dict):
+        own["logit_bias"] = {int(token) if token.isdecimal() else token: bias for token, bias in biases.items()}
+    return dataclasses.replace(defaults, **own) if own else defaults
+
+
+def chat_options_of(record: dict[str, Any]) -> ChatOptions:
+    return ChatOptions(record.get("tools"), record.get("chat_template_kwargs"))
+
+
+def _parse_record(line: str) -> tuple[dict[str, Any], list[str]]:
+    """The record, and the keys that were left out of it."""
     expected = 'each line must be one JSON object with either "prompt" or "messages"'
     try:
         fields = json.loads(line, strict=False)
@@ -92,7 +121,7 @@ def _parse_record(line: str) -> dict[str, Any]:
         raise ValueError("the JSON is nested too deeply") from None
     if not isinstance(fields, dict):
         raise ValueError(expected)
-    record = {key: fields[key] for key in ("id", "prompt", "messages") if fields.get(key) is not None}
+    record = {key: fields[key] for key in _KEYS if fields.get(key) is not None}
     match record:
         case {"prompt": _, "messages": _}:
             raise ValueError(f"{expected}, not both")
@@ -103,9 +132,13 @@ def _parse_record(line: str) -> dict[str, Any]:
         case {"prompt": _}:
             raise ValueError('"prompt" must be a text or a list of token ids, and not empty')
         case {"messages": [_, *_] as messages}:
-            check_messages(messages)
+            plain_messages(messages)
         case {"messages": _}:
             raise ValueError('"messages" must be a list, and not empty')
         case _:
             raise ValueError(expected)
-    return record
+    if not isinstance(record.get("raw", False), bool):
+        raise ValueError('"raw" must be true or false')
+    params_of(record, _DEFAULTS)
+    chat_options_of(record).check()
+    return record, [key for key in fields if key not in _KEYS]

@@ -1,5 +1,8 @@
 """Text generation across ranks."""
 
-from crossrank.engine.llm import LLM, Output
+from crossrank.engine.handle import Handle
+from crossrank.engine.llm import LLM
+from crossrank.engine.outputs import Logprob, Output, Piece
+from crossrank.engine.params import SamplingParams
 
-__all__ = ["LLM", "Output"]
+__all__ = ["Handle", "LLM", "Logprob", "Output", "Piece", "SamplingParams"]

@@ -20,3 +20,11 @@ def exchange(group: Group, number: int) -> list[int]:
     numbers = all_gather(torch.tensor([number], device=group.device), group).tolist()
     group.check()
     return numbers
+
+
+def exchange_on_host(group: Group, number: int) -> list[int]:
+    """The same among local ranks, without waiting for the work that is queued on a GPU."""
+    if group.size == 1 or group.device.type == "cpu":
+        return exchange(group, number)
+    with group.internals.health.guard(call := "a step of the LLM"):
+        return group.internals.control.gather(number, call)

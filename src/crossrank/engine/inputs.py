@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crossrank.engine.sampling import Sampling
-from crossrank.engine.scheduler import Chunk
+from crossrank.engine.request import Chunk
 from crossrank.models.batch import DECODE_PADDING, Batch, Capacity
 
 _ALIGNMENT = 16
@@ -18,9 +17,9 @@ _ALIGNMENT = 16
 
 class StepInputs(NamedTuple):
     batch: Batch
-    tokens: Tensor  # a decode step instead takes its sequences' last tokens, which are on the device
-    draws: Tensor  # for each row of logits that samples
-    sample_seats: Tensor
+    tokens: Tensor  # -1 for a sequence's last token, which is on the device. A decode step has only such
+    token_seats: Tensor  # where those are
+    sample_seats: Tensor  # for each row of logits
 
 
 class Inputs:
@@ -29,7 +28,7 @@ class Inputs:
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
         self._page_size = capacity.page_size
         num_rows, num_pages = capacity.num_seats + DECODE_PADDING, -(-capacity.context // capacity.page_size)
-        self._host = torch.zeros(20 * capacity.prefill_chunk + 64 * num_rows, dtype=torch.uint8)
+        self._host = torch.zeros(28 * capacity.step_tokens + 64 * num_rows, dtype=torch.uint8)
         self._memory = self._host.to(device)
         self._page_table = torch.zeros(num_rows, num_pages + -num_pages % 16, dtype=torch.int32, device=device)
         self._host_table = None if self._memory.is_cuda else self._page_table.numpy()
@@ -38,46 +37,47 @@ class Inputs:
             functools.partial(_lay_out, self._host, self._memory, self._page_table)
         )
 
-    def for_decode(self, chunks: Sequence[Chunk], sampling: Sampling, size: int) -> StepInputs:
+    def for_decode(self, chunks: Sequence[Chunk], size: int) -> StepInputs:
         fields, inputs, num_bytes = self._layout(size, size, len(chunks), None)
         positions = [chunk.start for chunk in chunks]
-        pages = [request.pages[position // self._page_size] for request, position, _ in chunks]
+        pages = [chunk.pages[chunk.start // self._page_size] for chunk in chunks]
         _write(fields["positions"], positions, 0)
         locations = [page * self._page_size + n % self._page_size for page, n in zip(pages, positions, strict=True)]
         _write(fields["cache_locations"], locations, -1)
-        self._finish(fields, num_bytes, chunks, sampling)
+        self._finish(fields, num_bytes, chunks)
         return inputs
 
-    def for_prefill(self, chunks: Sequence[Chunk], sampling: Sampling, padded: tuple[int, int] | None) -> StepInputs:
-        starts = [0, *itertools.accumulate(stop - start for _, start, stop in chunks)]
-        outputs = [end - 1 for chunk, end in zip(chunks, starts[1:], strict=True) if chunk.samples]
+    def for_prefill(self, chunks: Sequence[Chunk], padded: tuple[int, int] | None) -> StepInputs:
+        """The outputs are the tokens that sample, and then those that score a prompt."""
+        starts = [0, *itertools.accumulate(chunk.stop - chunk.start for chunk in chunks)]
+        spans = list(zip(chunks, starts, starts[1:], strict=False))
+        sampling = [end - 1 for chunk, _, end in spans if chunk.samples]
+        outputs = sampling + [first + n - chunk.start for chunk, first, _ in spans for n in chunk.scored]
         num_tokens, size = padded or (starts[-1], len(chunks))
-        fields, inputs, num_bytes = self._layout(num_tokens, size, len(outputs), size if padded else len(outputs))
-        for (request, start, stop), first, end in zip(chunks, starts, starts[1:], strict=False):
-            positions = fields["positions"][first:end] = np.arange(start, stop)
+        fields, inputs, num_bytes = self._layout(num_tokens, size, len(sampling), size if padded else len(outputs))
+        for chunk, first, end in spans:
+            positions = fields["positions"][first:end] = np.arange(chunk.start, chunk.stop)
             pages, places = np.divmod(positions, self._page_size)
-            fields["cache_locations"][first:end] = np.array(request.pages)[pages] * self._page_size + places
-            fields["tokens"][first:end] = request.prompt[start:stop]
-        for name, padding in ("positions", 0), ("cache_locations", -1), ("tokens", 0):
+            fields["cache_locations"][first:end] = np.array(chunk.pages)[pages] * self._page_size + places
+            fields["tokens"][first:end] = -1 if chunk.decodes else chunk.request.tokens[chunk.start : chunk.stop]
+            fields["token_seats"][first:end] = chunk.seat
+        for name, padding in ("positions", 0), ("cache_locations", -1), ("tokens", 0), ("token_seats", 0):
             fields[name][starts[-1] :] = padding
         _write(fields["starts"], starts, starts[-1])
         _write(fields["fresh"], [chunk.start == 0 for chunk in chunks], False)
         _write(fields["outputs"], outputs, 0)
-        self._finish(fields, num_bytes, chunks, sampling)
+        self._finish(fields, num_bytes, chunks)
         return inputs
 
-    def _finish(
-        self, fields: dict[str, np.ndarray], num_bytes: int, chunks: Sequence[Chunk], sampling: Sampling
-    ) -> None:
+    def _finish(self, fields: dict[str, np.ndarray], num_bytes: int, chunks: Sequence[Chunk]) -> None:
         _write(fields["lengths"], [chunk.stop for chunk in chunks], 0)
-        _write(fields["state_seats"], [chunk.request.seat for chunk in chunks], -1)
-        fields["draws"][:] = [sampling.draw(chunk.request.index, chunk.stop) for chunk in chunks if chunk.samples]
-        fields["sample_seats"][:] = [chunk.request.seat for chunk in chunks if chunk.samples]
+        _write(fields["state_seats"], [chunk.seat for chunk in chunks], -1)
+        fields["sample_seats"][:] = [chunk.seat for chunk in chunks if chunk.samples]
         # Kernels use no page past a sequence's length, so what earlier steps left in the table is harmless.
         width = -(-max((chunk.stop for chunk in chunks), default=0) // self._page_size)
         table = np.zeros((len(chunks), width), np.int32) if self._host_table is None else self._host_table
-        for row, (request, _, _) in enumerate(chunks):
-            table[row, : min(width, len(request.pages))] = request.pages[:width]
+        for row, chunk in enumerate(chunks):
+            table[row, : min(width, len(chunk.pages))] = chunk.pages[:width]
         if self._memory.is_cuda:
             self._memory[:num_bytes].copy_(self._host[:num_bytes].pin_memory(), non_blocking=True)
             self._page_table[: len(chunks), :width].copy_(torch.from_numpy(table).pin_memory(), non_blocking=True)
@@ -98,9 +98,9 @@ def _lay_out(
     if num_outputs is not None:
         shapes |= {"starts": (size + 1, torch.int32), "fresh": (size, torch.bool)}
         shapes |= {"outputs": (num_outputs, torch.int32)}
-    shapes |= {"tokens": (num_tokens, torch.int32)}
-    # These come last, so that no address in a recorded step depends on how many rows sample.
-    shapes |= {"draws": (num_samples, torch.int32), "sample_seats": (num_samples, torch.int32)}
+    shapes |= {"tokens": (num_tokens, torch.int32), "token_seats": (num_tokens, torch.int32)}
+    # This comes last, so that no address in a recorded step depends on how many rows sample.
+    shapes |= {"sample_seats": (num_samples, torch.int32)}
     fields, tensors, offset = {}, {}, 0
     for name, (count, dtype) in shapes.items():
         span = slice(offset, offset + count * dtype.itemsize)

@@ -1,46 +1,50 @@
 """The interface for generation."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import secrets
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any
 
 import torch
 
 from crossrank.checks import check_memory
-from crossrank.engine import ranks as calls
+from crossrank.engine.chat import ChatOptions
+from crossrank.engine.client import Client
+from crossrank.engine.handle import Handle
+from crossrank.engine.ordered import in_order
+from crossrank.engine.outputs import Output
+from crossrank.engine.params import SamplingParams
 from crossrank.engine.progress import show_progress
 from crossrank.engine.ranks import GroupRanks, OwnRanks
-from crossrank.engine.sampling import Sampling
-from crossrank.engine.scheduler import Request
+from crossrank.engine.request import Job
 from crossrank.engine.setup import Limits, Setup, check_positive, open_checkpoint
-from crossrank.engine.text import Codec, Prompt, TextStreams
-from crossrank.engine.worker import Usage
+from crossrank.engine.stats import Usage
+from crossrank.engine.text import Prompt
 from crossrank.runtime.group import Group
 
-
-@dataclass(frozen=True)
-class Output:
-    """The new tokens only. `finish_reason` is "stop" after an end token, which `text` leaves out, or else "length"."""
-
-    text: str
-    token_ids: list[int]
-    finish_reason: str
-    num_prompt_tokens: int
+Params = SamplingParams | Iterable[SamplingParams] | None
 
 
-@dataclass
+@dataclasses.dataclass
 class Internals:
-    """What the commands and the benchmarks may use of an LLM, as `llm.internals`. It isn't public."""
+    """What the commands, the server and the benchmarks may use of an LLM, as `llm.internals`. It isn't public."""
 
-    codec: Codec
-    usage: Usage  # of the latest call
-    ranks: OwnRanks | GroupRanks | None  # None once closed
+    client: Client
+    usage_before: Usage = Usage()
+
+    @property
+    def usage(self) -> Usage:
+        """Since the latest `generate` or `stream` began."""
+        return self.client.stats.usage.since(self.usage_before)
+
+    def run(self, jobs: Iterator[Job], on_text: Callable[[int, str], object] | None) -> Iterator[Output]:
+        self.usage_before = self.client.stats.usage
+        return in_order(self.client, jobs, on_text)
 
 
 class LLM:
@@ -48,8 +52,11 @@ class LLM:
 
     `parallel="tensor"` splits every layer; with `"data"` each rank serves its own sequences and holds whole experts.
     Given a `group`, its processes and device are used instead, and each of them must make the same calls.
-    `max_batch` sequences run at once, in a cache of `cache_tokens`, and a prefill step takes `prefill_chunk` tokens; in
-    data mode those count for each rank. `revision` is a branch, a tag or a commit of a model on the hub.
+    `max_batch` sequences run at once, in a cache of `cache_tokens`, and a step takes `prefill_chunk` prompt tokens; in
+    data mode those count for each rank. With `prefix_cache`, a prompt that begins like an earlier sequence reuses its
+    cache. `revision` is a branch, a tag or a commit of a model on the hub.
+
+    Any thread may call `generate`, `stream` or `submit` at any time, and all their requests share the steps.
     """
 
     def __init__(
@@ -69,20 +76,20 @@ class LLM:
         timeout: float = 600.0,
         progress: bool = False,
         revision: str | None = None,
+        prefix_cache: bool = False,
     ) -> None:
         size = ranks if group is None else group.size
-        limits = Limits(max_batch, prefill_chunk, cache_tokens)
+        limits = Limits(max_batch, prefill_chunk, cache_tokens, prefix_cache)
         setup = Setup(open_checkpoint(name_or_folder, revision, group), size, parallel, dtype, random_weights)
         setup.check_weights()
-        self._eos_ids, self._current_run = setup.eos_ids, object()
-        self._lock, self._in_call = threading.RLock(), False
+        _ = setup.eos_ids  # a damaged tokenizer shows before any rank starts
         with show_progress("loading the weights", setup.weight_bytes, "B", progress) as on_bytes:
             ranks_ = OwnRanks(size, device, mps, timeout) if group is None else GroupRanks(group)
             with contextlib.ExitStack() as undo:
                 undo.callback(ranks_.close)
-                setup.codec.context, self._max_running = ranks_.call(calls.load, setup, limits, report=on_bytes)
+                self.internals = Internals(Client(ranks_, setup, limits, on_bytes))
                 undo.pop_all()
-        self.internals = Internals(setup.codec, Usage(), ranks_)
+        self._close = weakref.finalize(self, self.internals.client.close)
 
     def generate(
         self,
@@ -95,15 +102,20 @@ class LLM:
         seed: int | None = None,
         raw: bool = False,
         on_text: Callable[[int, str], object] | None = None,
+        params: Params = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Output]:
         """An output for each prompt: a text, a list of token ids, or a list of chat messages.
 
-        A text goes through the model's chat template unless `raw`. Temperature 0 is greedy, and a `seed` repeats a
-        sampled result. `on_text(index, piece)` gets each prompt's text as it grows. All prompts are checked first.
+        A text goes through the model's chat template unless `raw`, and so do `tools` and `chat_template_kwargs`.
+        Temperature 0 is greedy, and a `seed` repeats a sampled result. `params` replaces those settings, with one
+        `SamplingParams` for all prompts or one for each. `on_text(index, piece)` gets each prompt's text as it grows.
+        All prompts are checked first.
         """
-        options = _Options(max_new_tokens, temperature, ignore_eos, top_p, seed, on_text)
-        with self._lock:
-            return list(self._outputs(iter(list(self._requests(prompts, max_new_tokens, raw))), options))
+        settings = self._settings(params, max_new_tokens, temperature, ignore_eos, top_p, seed)
+        jobs = list(self._jobs(prompts, settings, raw, ChatOptions(tools, chat_template_kwargs)))
+        return list(self.internals.run(iter(jobs), on_text))
 
     def stream(
         self,
@@ -116,20 +128,35 @@ class LLM:
         seed: int | None = None,
         raw: bool = False,
         on_text: Callable[[int, str], object] | None = None,
+        params: Params = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Iterator[Output]:
         """`generate` in fixed memory: prompts are read as places fall free, and outputs come in the same order.
 
         A bad prompt raises its error after the outputs of all those before it.
         """
-        options = _Options(max_new_tokens, temperature, ignore_eos, top_p, seed, on_text)
-        return self._outputs(self._requests(prompts, max_new_tokens, raw), options)
+        settings = self._settings(params, max_new_tokens, temperature, ignore_eos, top_p, seed)
+        return self.internals.run(self._jobs(prompts, settings, raw, ChatOptions(tools, chat_template_kwargs)), on_text)
+
+    def submit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        raw: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Handle:
+        """Start one request beside whatever is running, and return at once. A bad one raises here."""
+        client = self.internals.client
+        ids = client.codec.encode(prompt, raw=raw, chat=ChatOptions(tools, chat_template_kwargs))
+        job = client.make_job(ids, SamplingParams() if params is None else _checked(params))
+        return client.submit([job], live=True, owner=self)[0]
 
     def close(self) -> None:
-        """End the ranks that this LLM started, and free its memory."""
-        ranks, self.internals.ranks = self.internals.ranks, None
-        if ranks is not None:
-            with self._lock:  # another thread's call raises once one of its requests has finished
-                ranks.close()
+        """End the ranks that this LLM started, and free its memory. Unfinished requests raise a ValueError."""
+        self._close()
 
     def __enter__(self) -> "LLM":
         return self
@@ -137,7 +164,29 @@ class LLM:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _requests(self, prompts: str | Iterable[Prompt], max_new_tokens: int, raw: bool) -> Iterator[Request]:
+    def _settings(
+        self, params: Params, max_new_tokens: int, temperature: float, ignore_eos: bool, top_p: float, seed: int | None
+    ) -> "_Settings":
+        """Under the keywords' one seed, each prompt is a sample of its own."""
+        if isinstance(max_new_tokens, SamplingParams):
+            raise TypeError("pass the SamplingParams by keyword, as params=")
+        check_positive("max_new_tokens", max_new_tokens)
+        shared = SamplingParams(max_new_tokens, temperature, top_p=top_p, seed=seed, ignore_eos=bool(ignore_eos))
+        self.internals.client.check_open()
+        if params is None:
+            if seed is None and temperature:
+                shared = dataclasses.replace(shared, seed=self.internals.client.ranks.agree_on(secrets.randbits(62)))
+            return _Settings(zip(itertools.repeat(shared), itertools.count()), one_each=False)
+        if shared != SamplingParams():
+            raise ValueError("with params, max_new_tokens, temperature, ignore_eos, top_p and seed belong inside it")
+        if isinstance(params, Iterable) and not isinstance(params, str | Mapping):
+            return _Settings(((_checked(each), 0) for each in params), one_each=True)
+        return _Settings(itertools.repeat((_checked(params), 0)), one_each=False)
+
+    def _jobs(
+        self, prompts: str | Iterable[Prompt], settings: "_Settings", raw: bool, chat: ChatOptions
+    ) -> Iterator[Job]:
+        client = self.internals.client
         if isinstance(prompts, Mapping):
             raise TypeError("prompts is a list of prompts, and a chat is a list of messages: pass [[message]]")
         if isinstance(prompts, torch.Tensor):
@@ -146,73 +195,23 @@ class LLM:
             if isinstance(prompt, int | Mapping):
                 raise TypeError("prompts is a list of prompts, so put one list of ids or messages inside another list")
             try:
-                ids = self.internals.codec.encode(prompt, raw=raw)
+                if (setting := next(settings.each, None)) is None:
+                    raise ValueError("params has no entry for it")
+                job = client.make_job(client.codec.encode(prompt, raw=raw, chat=chat), *setting)
             except (TypeError, ValueError) as error:
-                raise type(error)(f"prompt {index}: {error}") from None
-            yield Request(index, ids, min(max_new_tokens, self.internals.codec.context + 1 - len(ids)))
-
-    def _outputs(self, requests: Iterator[Request], options: "_Options") -> Iterator[Output]:
-        with self._lock:
-            if self._in_call:
-                raise ValueError("this thread is already in a call on the LLM, so a callback can't make another")
-            run = self._current_run = object()
-            seed = self._ranks_for(run).agree_on(secrets.randbits(62)) if options.seed is None else options.seed
-            stop_ids = frozenset() if options.ignore_eos else self._eos_ids
-            self._call(run, calls.begin, Sampling(options.temperature, options.top_p, seed), sorted(stop_ids))
-        text = TextStreams(self.internals.codec, stop_ids, options.on_text) if options.on_text else None
-        num_running, next_index, early = 0, 0, dict[int, Output]()
-        refusals: list[Exception] = []
-        requests = _until_refused(requests, refusals)
-        while (new := list(itertools.islice(requests, 2 * self._max_running - num_running))) or num_running:
-            finished, self.internals.usage = self._call(run, calls.advance, new, report=text.push if text else None)
-            num_running += len(new) - len(finished)
-            for request in finished:
-                if text:
-                    text.finish(request.index)
-                early[request.index] = self._output(request)
-            while next_index in early:
-                yield early.pop(next_index)
-                next_index += 1
-        if refusals:
-            raise refusals[0]
-
-    def _output(self, request: Request) -> Output:
-        assert request.finish_reason
-        text = self.internals.codec.decode(request.tokens[:-1] if request.finish_reason == "stop" else request.tokens)
-        return Output(text, request.tokens, request.finish_reason, len(request.prompt))
-
-    def _call(self, run: object, function: Callable[..., Any], *args: Any, report: calls.Report = None) -> Any:
-        with self._lock:
-            try:
-                self._in_call = True
-                return self._ranks_for(run).call(function, *args, report=report)
-            finally:
-                self._in_call = False
-
-    def _ranks_for(self, run: object) -> OwnRanks | GroupRanks:
-        if self.internals.ranks is None:
-            raise ValueError("this LLM has been closed")
-        if run is not self._current_run:
-            raise ValueError("this stream was ended by a later call; an LLM serves one call at a time")
-        return self.internals.ranks
+                raise (TypeError if isinstance(error, TypeError) else ValueError)(f"prompt {index}: {error}") from None
+            yield job
+        if settings.one_each and next(settings.each, None):
+            raise ValueError("params has more entries than there are prompts")
 
 
-def _until_refused(requests: Iterator[Request], refusals: list[Exception]) -> Iterator[Request]:
-    try:
-        yield from requests
-    except (TypeError, ValueError) as error:
-        refusals.append(error)
+@dataclasses.dataclass(frozen=True)
+class _Settings:
+    each: Iterator[tuple[SamplingParams, int]]  # with the number of the sample
+    one_each: bool
 
 
-@dataclass(frozen=True)
-class _Options:
-    max_new_tokens: int
-    temperature: float
-    ignore_eos: bool
-    top_p: float
-    seed: int | None
-    on_text: Callable[[int, str], object] | None
-
-    def __post_init__(self) -> None:
-        check_positive("max_new_tokens", self.max_new_tokens)
-        Sampling(self.temperature, self.top_p, 0 if self.seed is None else self.seed)
+def _checked(params: object) -> SamplingParams:
+    if not isinstance(params, SamplingParams):
+        raise TypeError(f"params must be a SamplingParams, not {type(params).__name__}")
+    return params

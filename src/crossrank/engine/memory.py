@@ -45,20 +45,25 @@ def check_fits(what: str, num_bytes: int, free: Room) -> None:
 def choose_capacity(model: Decoder, context: int, limits: Limits, room: Room, device: torch.device) -> Capacity:
     """Unless `limits` say otherwise, the caches leave a third of the `room` for the steps' own tensors."""
     on_gpu, free = device.type == "cuda", room.nbytes
-    token_bytes = sum(layer.mixer.token_bytes for layer in model.layers)
-    seat_bytes = sum(layer.mixer.seat_bytes for layer in model.layers)
+    token_bytes = sum(spec.token_bytes for spec in model.cache_specs)
+    seat_bytes = sum(spec.sequence_bytes for spec in model.cache_specs)
     num_seats = limits.max_batch or max(1, min(64 if on_gpu else 32, free // 3 // max(seat_bytes, 1)))
+    num_snapshots = 0
+    if limits.prefix_cache and seat_bytes:
+        num_snapshots = max(2, min(max(16, 2 * num_seats), free // 6 // seat_bytes))
     context_pages = -(-context // _PAGE_SIZE)
     if limits.cache_tokens:
         num_pages = -(-limits.cache_tokens // _PAGE_SIZE)
     else:
         wanted = max(context_pages, num_seats * min(context_pages, _TOKENS_A_SEQUENCE // _PAGE_SIZE))
-        num_pages = max(1, min(wanted, (free * 2 // 3 - num_seats * seat_bytes) // max(token_bytes * _PAGE_SIZE, 1)))
+        spare = free * 2 // 3 - (num_seats + num_snapshots) * seat_bytes
+        num_pages = max(1, min(wanted, spare // max(token_bytes * _PAGE_SIZE, 1)))
     num_seats = min(num_seats, num_pages)  # each sequence takes a page
-    cache_bytes = num_seats * seat_bytes + num_pages * _PAGE_SIZE * token_bytes
+    cache_bytes = (num_seats + num_snapshots) * seat_bytes + num_pages * _PAGE_SIZE * token_bytes
     check_fits(f"a cache of {num_pages * _PAGE_SIZE:,} tokens in {num_seats} sequences", cache_bytes, room)
     prefill_chunk = min(limits.prefill_chunk or (8192 if on_gpu else 1024), num_pages * _PAGE_SIZE)
-    return Capacity(num_seats, num_pages, _PAGE_SIZE, prefill_chunk, min(context, num_pages * _PAGE_SIZE))
+    context = min(context, num_pages * _PAGE_SIZE)
+    return Capacity(num_seats, num_pages, _PAGE_SIZE, prefill_chunk, context, limits.prefix_cache, num_snapshots)
 
 
 def _host_room(group: Group) -> Room:

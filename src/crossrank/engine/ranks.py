@@ -1,82 +1,192 @@
-"""The two places where an LLM's workers can live, and the calls that it makes to them."""
+"""The two places where an LLM's cores can live. Either takes `News` to them, and brings `Report`s back."""
 
+import asyncio
+import contextlib
 import hashlib
-from collections.abc import Callable, Collection
-from typing import Any
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Protocol
 
+from crossrank.engine import rank_loop
+from crossrank.engine.core import Core
 from crossrank.engine.exchange import exchange
-from crossrank.engine.sampling import Sampling
-from crossrank.engine.scheduler import Request
+from crossrank.engine.rank_loop import Add, Call, Loaded, News, Report
 from crossrank.engine.setup import Limits, Setup
-from crossrank.engine.worker import Usage, Worker
 from crossrank.launch.pool import RankPool
-from crossrank.launch.pool_rank import emit
+from crossrank.launch.supervisor import GRACE_SECONDS
 from crossrank.runtime.connect import launchers
 from crossrank.runtime.devices import DeviceLike
 from crossrank.runtime.group import Group
 
-Report = Callable[[Any], None] | None
+OnBytes = Callable[[int], None] | None
+
+
+class Listener(Protocol):
+    def on_report(self, report: Report) -> None: ...
+
+    def on_refusal(self, ids: list[int], error: BaseException) -> None: ...
+
+    def on_failure(self, error: BaseException) -> None: ...
 
 
 class OwnRanks:
-    """New processes, one a rank. Rank 0 does the reporting."""
+    """New processes, one a rank, which step by themselves. One thread sends to them, and another listens."""
 
     def __init__(self, size: int, device: DeviceLike, mps: bool, timeout: float) -> None:
         launchers.warn_if_several("LLM", "for one model across them, pass group=crossrank.init()")
         self._pool = RankPool(size, device=device, mps=mps, timeout=timeout)
+        self._outbox = queue.SimpleQueue[list[News]]()
+        self._answers = deque[Future[Any]]()
+        self._receiver: threading.Thread | None = None
+        self._calling = threading.Lock()
 
-    def call(self, function: Callable[..., Any], *args: Any, report: Report = None) -> Any:
-        on_event = (lambda rank, value: report(value)) if report else None
-        return self._pool.run(_call_in_rank, function, args, report is not None, on_event=on_event)[0]
+    def start(self, setup: Setup, limits: Limits, on_bytes: OnBytes, listener: Listener) -> Loaded:
+        on_event = (lambda rank, done: on_bytes(done)) if on_bytes else None
+        loaded = self._pool.run(rank_loop.load, setup, limits, on_bytes is not None, on_event=on_event)[0]
+        self._listener = listener
+        self._receiver = threading.Thread(target=self._receive_all, name="crossrank-receiver", daemon=True)
+        self._receiver.start()
+        return loaded
+
+    def send(self, news: list[News]) -> None:
+        """Never blocks. The news of one call reach the same step."""
+        self._outbox.put(news)
+
+    def wait(self, event: threading.Event, timeout: float | None = None) -> bool:
+        return event.wait(timeout)
+
+    async def wait_async(self, event: asyncio.Event) -> None:
+        await event.wait()
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Rank 0's result of `function(group, core, *args)`, which every rank runs between two steps."""
+        with self._calling:
+            if self._pool.closed:
+                raise ValueError("the ranks have been ended")
+            self._answers.append(answer := Future[Any]())
+            self.send([Call(function, args)])
+        return answer.result()
 
     def agree_on(self, seed: int) -> int:
         return seed
 
     def close(self) -> None:
-        self._pool.close()
+        self.send([None])
+        if self._receiver is None:
+            self._pool.close()
+        elif self._receiver is not threading.current_thread():
+            try:
+                self._receiver.join(GRACE_SECONDS)
+            finally:
+                self._pool.abort()  # if they are still in a long step
+                self._receiver.join()
+
+    def _send_all(self) -> None:
+        news: list[News] = []
+        while None not in news:
+            news = self._outbox.get()
+            while not self._outbox.empty():
+                news += self._outbox.get()
+            try:
+                self._pool.post(news)
+            except Exception as error:
+                self._listener.on_failure(error)
+                return self._pool.abort()
+
+    def _receive_all(self) -> None:
+        sender = threading.Thread(target=self._send_all, name="crossrank-sender", daemon=True)
+        failure: BaseException = ValueError("the ranks have been ended")
+
+        def on_event(rank: int, event: Any) -> None:
+            if event is None:  # the loop has begun, so what is posted can't be taken for a request to the pool
+                sender.start()
+            elif isinstance(event, Report):
+                self._listener.on_report(event)
+            else:
+                self._answers.popleft().set_result(*event)
+
+        try:
+            self._pool.run(rank_loop.serve, on_event=on_event)
+        except BaseException as error:
+            self._listener.on_failure(failure := error)
+        finally:
+            self.send([None])
+            with self._calling, contextlib.suppress(Exception):
+                self._pool.close()
+            while self._answers:
+                self._answers.popleft().set_exception(failure)
 
 
 class GroupRanks:
-    """This process is one of the ranks, and all of them make the same calls."""
+    """This process is one of the ranks, and all of them make the same calls. Whoever waits for a request steps."""
 
     def __init__(self, group: Group) -> None:
-        self._group, self._state = group, dict[str, Worker]()
+        self._group, self._outbox, self._lock = group, deque[list[News]](), threading.RLock()
+        self._core: Core | None = None
 
-    def call(self, function: Callable[..., Any], *args: Any, report: Report = None) -> Any:
-        self._check_same(args)
-        return function(self._group, self._state, report, *args)
+    def start(self, setup: Setup, limits: Limits, on_bytes: OnBytes, listener: Listener) -> Loaded:
+        self._check_same((setup, limits))
+        self._core, self._listener = Core(self._group, setup, limits, on_bytes), listener
+        return Loaded.of(self._core)
+
+    def send(self, news: list[News]) -> None:
+        self._outbox.append(news)
+
+    def wait(self, event: threading.Event, timeout: float | None = None) -> bool:
+        if timeout is not None and self._group.size > 1:
+            raise ValueError("with a group of several ranks a wait takes no timeout, since their clocks would disagree")
+        start = time.monotonic()
+        while not event.is_set() and (timeout is None or time.monotonic() < start + timeout):
+            with self._lock:
+                if not event.is_set():
+                    self._step()
+        return event.is_set()
+
+    async def wait_async(self, event: asyncio.Event) -> None:
+        while not event.is_set():
+            with self._lock:
+                self._step()
+            await asyncio.sleep(0)
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        with self._lock:
+            self._take_news()
+            return function(self._group, self._core, *args)
 
     def agree_on(self, seed: int) -> int:
-        return exchange(self._group, seed)[0]
+        with self._lock:
+            return exchange(self._group, seed)[0]
 
     def close(self) -> None:
-        self._state.clear()
+        with self._lock:
+            self._core = None
 
-    def _check_same(self, args: tuple[Any, ...]) -> None:
+    def _step(self) -> None:
+        try:
+            self._take_news()
+            if self._core:
+                self._listener.on_report(Report(self._core.step(), self._core.stats()))
+        except BaseException as error:  # half a step can't be resumed
+            self._listener.on_failure(error)
+            raise
+
+    def _take_news(self) -> None:
+        if self._core and (news := [item for _ in range(len(self._outbox)) for item in self._outbox.popleft()]):
+            try:
+                # Only some ranks may follow the text.
+                self._check_same([(n.id, n.job._replace(live=False)) if isinstance(n, Add) else n for n in news])
+            except ValueError as error:
+                return self._listener.on_refusal([item.id for item in news if isinstance(item, Add)], error)
+            rank_loop.apply(self._core, news)
+
+    def _check_same(self, value: object) -> None:
         """Steps of one shape on different prompts would pass every collective's check, and give nonsense."""
-        digests = exchange(self._group, int.from_bytes(hashlib.blake2b(repr(args).encode(), digest_size=7).digest()))
-        if others := [rank for rank, theirs in enumerate(digests) if theirs != digests[0]]:
-            raise ValueError(f"rank {others[0]} and rank 0 were given different models, prompts or settings")
-
-
-def _call_in_rank(group: Group, function: Callable[..., Any], args: tuple[Any, ...], reports: bool) -> Any:
-    result = function(group, group.internals.state, emit if reports and group.rank == 0 else None, *args)
-    return result if group.rank == 0 else None
-
-
-def load(group: Group, state: dict[str, Worker], report: Report, setup: Setup, limits: Limits) -> tuple[int, int]:
-    """The longest sequence that fits, and how many sequences can run at once."""
-    worker = state["worker"] = Worker(group, setup, limits, report)
-    return worker.capacity.context, worker.capacity.num_seats * worker.runner.num_servers
-
-
-def begin(
-    group: Group, state: dict[str, Worker], report: Report, sampling: Sampling, stop_ids: Collection[int]
-) -> None:
-    state["worker"].begin(sampling, stop_ids)
-
-
-def advance(
-    group: Group, state: dict[str, Worker], report: Report, requests: list[Request]
-) -> tuple[list[Request], Usage]:
-    return state["worker"].advance(requests, report), state["worker"].usage
+        if self._group.size > 1:
+            digest = int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
+            digests = exchange(self._group, digest)
+            if others := [rank for rank, theirs in enumerate(digests) if theirs != digests[0]]:
+                raise ValueError(f"rank {others[0]} and rank 0 were given different models, prompts or settings")

@@ -41,7 +41,7 @@ class Replayer:
         """The padded numbers of tokens and sequences, or None for a step that replaying wouldn't speed up."""
         if not self._pads or not 0 < num_tokens <= _PREFILL_SIZES[-1]:
             return None
-        size = min(next(size for size in _PREFILL_SIZES if size >= num_tokens), self._capacity.prefill_chunk)
+        size = min(next(size for size in _PREFILL_SIZES if size >= num_tokens), self._capacity.step_tokens)
         return size, min(size, self._capacity.num_seats, next(8**n for n in range(8) if 8**n >= num_sequences))
 
     def run(self, key: Hashable, step: Callable[[], Tensor]) -> Tensor:

@@ -1,69 +1,113 @@
 """Carries out the scheduler's steps on one rank. Sampled tokens stay on the device as the next step's inputs."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from crossrank.collectives import all_gather, broadcast
+from crossrank.engine import scoring
+from crossrank.engine.cache.storage import Storage
+from crossrank.engine.grammar import Lexicon
 from crossrank.engine.inputs import Inputs, StepInputs
 from crossrank.engine.replay import Replayer
-from crossrank.engine.sampling import Sampling
-from crossrank.engine.scheduler import Step
+from crossrank.engine.request import Score, Step
+from crossrank.engine.sampler import Sampler
+from crossrank.engine.transfers import download
 from crossrank.models.batch import Capacity
 from crossrank.models.layers.decoder import Decoder
 from crossrank.runtime.group import Group
 
 
+class Forward(NamedTuple):
+    logits: Tensor  # a row for each of this server's chunks that samples
+    inputs: StepInputs
+    prompt_scores: Sequence[Tensor] = ()
+
+
+class Result(NamedTuple):
+    """Of one chunk."""
+
+    token: int | None
+    score: Score | None
+    prompt_scores: list[Score]
+
+
 class Runner:
-    def __init__(self, model: Decoder, group: Group, capacity: Capacity) -> None:
-        model.allocate(capacity)
+    def __init__(self, model: Decoder, group: Group, capacity: Capacity, lexicon: Lexicon) -> None:
+        model.prepare(capacity, group.device)
         self.model, self.replayer = model, Replayer(group, capacity)
+        self.sampler = Sampler(model.vocabulary.logit_scale, lexicon)
         self.num_servers = group.size // model.shard.num_parts
         self._group, self._server = group, group.rank // model.shard.num_parts
+        self._storage = Storage(model.cache_specs, capacity, group.device)
         self._inputs = Inputs(capacity, group.device)
         self._last_tokens = torch.zeros(capacity.num_seats, dtype=torch.int32, device=group.device)
         self._own_row = self._last_tokens[None]
 
-    def launch(self, step: Step, sampling: Sampling) -> Callable[[], list[list[int]]]:
-        """Queue a step. The function returned waits for it, and gives each server's last tokens by seat.
-
-        On the CPU, call it before the next launch.
-        """
-        logits, inputs = self.logits(step, sampling)
-        if len(logits):
-            logit_scale = self.model.vocabulary.logit_scale
-            sampling.choose(logits, logit_scale, inputs.draws, inputs.sample_seats, self._last_tokens)
-            if not sampling.greedy and self.model.shard.num_parts > 1:
-                broadcast(self._last_tokens, self._group, 0)  # two kinds of processor may round exp differently
-        everyones = all_gather(self._own_row, self._group) if self.num_servers > 1 else self._own_row
-        on_host, copied = everyones, None
-        if everyones.is_cuda:
-            on_host = everyones.to("cpu", non_blocking=True)
-            copied = torch.cuda.current_stream(everyones.device).record_event()
-
-        def wait() -> list[list[int]]:
-            if copied is not None:
-                copied.synchronize()
-            self._group.check()
-            return on_host.tolist()
-
-        return wait
-
-    def logits(self, step: Step, sampling: Sampling) -> tuple[Tensor, StepInputs]:
-        """A row for each of this server's chunks that samples. An idle server takes part with no tokens."""
-        chunks = step.chunks[self._server]
-        size: tuple[int, int] | int | None
-        if step.prefill:
-            size = self.replayer.prefill_size(sum(stop - start for _, start, stop in chunks), len(chunks))
-            inputs = self._inputs.for_prefill(chunks, sampling, size)
+    def forward(self, step: Step) -> Forward:
+        """Queue the model's part of a step. An idle server takes part with no tokens."""
+        chunks, restores, saves = step.shares[self._server]
+        self._storage.copy_states(restores)
+        if any(chunk.scored for chunk in chunks):
+            inputs = self._inputs.for_prefill(chunks, None)
+            hidden, count = self._hidden(inputs), len(inputs.sample_seats)
+            prompt_scores = scoring.score_prompts(self.model.vocabulary, hidden[count:], chunks, scoring.width(step))
+            forward = Forward(self.model.vocabulary.logits(hidden[:count]), inputs, prompt_scores)
         else:
-            size = self.replayer.decode_size(len(chunks))
-            inputs = self._inputs.for_decode(chunks, sampling, size)
-        forward = functools.partial(self._forward, inputs)
-        return (forward() if size is None else self.replayer.run(size, forward))[: len(inputs.draws)], inputs
+            size: tuple[int, int] | int | None
+            if step.prefill:
+                size = self.replayer.prefill_size(sum(chunk.stop - chunk.start for chunk in chunks), len(chunks))
+                inputs = self._inputs.for_prefill(chunks, size)
+            else:
+                size = self.replayer.decode_size(len(chunks))
+                inputs = self._inputs.for_decode(chunks, size)
+            run = functools.partial(self._logits, inputs)
+            logits = run() if size is None else self.replayer.run(size, run)
+            forward = Forward(logits[: len(inputs.sample_seats)], inputs)
+        self._storage.copy_states(saves)
+        return forward
 
-    def _forward(self, inputs: StepInputs) -> Tensor:
-        tokens = self._last_tokens[inputs.batch.state_seats] if inputs.batch.starts is None else inputs.tokens
-        return self.model(tokens, inputs.batch)
+    def sample(self, step: Step, forward: Forward) -> Callable[[], list[list[Result]]]:
+        """Queue the rest. The function returned waits for it, and must be called before the next `sample`."""
+        (logits, inputs, prompt_scores), width = forward, scoring.width(step)
+        requests = [chunk.request for chunk in step.shares[self._server].chunks if chunk.samples]
+        scores = [*prompt_scores]
+        if requests:
+            logprobs = scoring.of_rows(logits, requests, self.model.vocabulary.logit_scale) if width >= 0 else None
+            is_exact = self.sampler.choose(logits, requests, inputs.sample_seats, self._last_tokens)
+            if not is_exact and self.model.shard.num_parts > 1:
+                broadcast(self._last_tokens, self._group, 0)  # two kinds of processor may round exp differently
+            if logprobs is not None:
+                rows, values = logprobs
+                scores.append(scoring.table(values, self._last_tokens[inputs.sample_seats[rows]], width))
+        tensors = [self._own_row]
+        if width >= 0:
+            tensors.append(scoring.joined(scores, step, logits.device)[None])
+        if self.num_servers > 1:
+            tensors = [all_gather(tensor, self._group) for tensor in tensors]
+        return functools.partial(self._results, step, download(tensors))
+
+    def _results(self, step: Step, wait: Callable[[], list[Tensor]]) -> list[list[Result]]:
+        tokens, *tables = wait()
+        self._group.check()
+        results = []
+        for server, (share, by_seat) in enumerate(zip(step.shares, tokens.tolist(), strict=True)):
+            chosen = [by_seat[chunk.seat] if chunk.samples else None for chunk in share.chunks]
+            if tables:
+                results.append(list(map(Result, chosen, *scoring.read(tables[0][server], share.chunks, chosen))))
+            else:
+                results.append([Result(token, None, []) for token in chosen])
+        return results
+
+    def _logits(self, inputs: StepInputs) -> Tensor:
+        return self.model.vocabulary.logits(self._hidden(inputs))
+
+    def _hidden(self, inputs: StepInputs) -> Tensor:
+        if inputs.batch.starts is None:
+            tokens = self._last_tokens[inputs.batch.state_seats]
+        else:
+            tokens = torch.where(inputs.tokens < 0, self._last_tokens[inputs.token_seats], inputs.tokens)
+        return self.model(tokens, inputs.batch, self._storage.layers)

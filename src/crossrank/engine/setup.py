@@ -1,5 +1,6 @@
 """What to load and how, checked in the calling process before any rank starts."""
 
+import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from crossrank.engine.exchange import gather
+from crossrank.engine.grammar import Lexicon
 from crossrank.engine.text import Codec
 from crossrank.models.families import build_model
 from crossrank.models.layers.decoder import Decoder
@@ -26,11 +28,14 @@ class Limits:
     max_batch: int | None = None
     prefill_chunk: int | None = None
     cache_tokens: int | None = None
+    prefix_cache: bool = False
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is not None:
-                check_positive(name, value)
+        for name in "max_batch", "prefill_chunk", "cache_tokens":
+            if getattr(self, name) is not None:
+                check_positive(name, getattr(self, name))
+        if not isinstance(self.prefix_cache, bool):
+            raise TypeError(f"prefix_cache must be True or False, not {self.prefix_cache!r}")
 
 
 class Setup:
@@ -53,11 +58,15 @@ class Setup:
         self.context = self.checkpoint.config.count("max_position_embeddings")
         self.codec = Codec(self.checkpoint.folder, model.vocabulary.size, self.context)
 
-    @property
+    @functools.cached_property  # so that it travels to the ranks, which load no tokenizer
     def eos_ids(self) -> frozenset[int]:
         """Those of generation_config.json. If it has none, the config and the tokenizer may each know only one."""
         stated = self.checkpoint.generation_config.items("eos_token_id", int)
         return frozenset(stated or [*self.checkpoint.config.items("eos_token_id", int), *self.codec.eos_ids])
+
+    @property
+    def lexicon(self) -> Lexicon:
+        return Lexicon(self.checkpoint.folder / "tokenizer.json", self.codec.vocab_size, tuple(sorted(self.eos_ids)))
 
     def __repr__(self) -> str:
         """Without the folder, which may differ between hosts."""

@@ -3,117 +3,122 @@
 import functools
 import itertools
 import operator
-import re
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set, Sized
+from collections.abc import Mapping, Sequence, Set, Sized
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from crossrank.checks import check_memory
+from crossrank.engine.chat import MAX_PROMPT_CHARACTERS, ChatOptions, fit_to_template, plain_messages
+from crossrank.engine.params import SamplingParams
 from crossrank.errors import require_extra
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
-# About a million tokens. Tokenising more would take many seconds, only to find that it doesn't fit.
-MAX_PROMPT_CHARACTERS = 4 << 20
-
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
+
+
+class PromptTooLong(ValueError):
+    """For the context."""
 
 
 class Codec:
     def __init__(self, folder: Path, vocab_size: int, context: int) -> None:
         self.context = context
-        self._folder, self._vocab_size = folder, vocab_size
+        self._folder, self.vocab_size = folder, vocab_size
         self.has_tokenizer = any((folder / name).exists() for name in _TOKENIZER_FILES)
 
-    def encode(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_tokenizer"}
+
+    def encode(self, prompt: Prompt, *, raw: bool = False, chat: ChatOptions | None = None) -> list[int]:
         """A text becomes a user's turn in the model's chat template, unless it is `raw` or there is no template."""
-        if isinstance(prompt, str):
-            ids = self._encode_text(prompt, raw)
-        elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            ids = self._encode_chat(prompt)
+        (chat := chat or ChatOptions()).check()
+        if isinstance(prompt, str) and prompt and not raw and self._tokenizer.chat_template:
+            prompt = [{"role": "user", "content": check_length(prompt)}]
+        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            ids = self._encode_chat(prompt, chat)
+        elif any(chat):
+            raise ValueError("tools and chat_template_kwargs are for the chat template, which this prompt doesn't use")
+        elif isinstance(prompt, str):
+            ids = self._encode_text(prompt)
         else:
             ids = _integers(prompt, self.context)
         if not ids:
             raise ValueError("the prompt is empty")
         _check_fits(len(ids), self.context)
-        for token in min(ids), max(ids):
-            if not 0 <= token < self._vocab_size:
-                raise ValueError(f"token id {token} is outside the vocabulary of {self._vocab_size:,}")
+        self._check_known(ids, "token id")
         return ids
+
+    def check_settings(self, params: SamplingParams) -> None:
+        self._check_known(params.stop_token_ids, "the stop token")
+        self._check_known(list(params.logit_bias or ()), "logit_bias's token")
+        if max(params.logprobs or 0, params.prompt_logprobs or 0) > self.vocab_size:
+            raise ValueError(f"more log-probabilities are asked for than the vocabulary's {self.vocab_size} tokens")
+        if params.stop and not self.has_tokenizer:
+            raise ValueError(f"{self._folder} has no tokenizer, so stop strings can't be found; use stop_token_ids")
+
+    def chat_template(self, tools: Sequence[Any] | None = None) -> str:
+        if not self._tokenizer.chat_template:
+            raise ValueError(f"{self._folder} has no chat template, so it can't take messages")
+        return self._tokenizer.get_chat_template(None, tools)
 
     @property
     def eos_ids(self) -> list[int]:
         known = self.has_tokenizer and self._tokenizer.eos_token_id is not None
         return [self._tokenizer.eos_token_id] if known else []
 
-    def decode(self, ids: Sequence[int]) -> str:
-        if not self.has_tokenizer:
+    def decode(self, ids: Sequence[int], params: SamplingParams | None = None) -> str:
+        """With the special tokens, unless `params` skip them."""
+        if not self.has_tokenizer or not ids:
             return ""
-        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        skips = params is not None and params.skip_special_tokens
+        return self._tokenizer.decode(ids, skip_special_tokens=skips, clean_up_tokenization_spaces=False)
 
-    @property
+    def spelling(self, token: int) -> str | None:
+        """As the tokenizer's vocabulary writes it."""
+        return self._tokenizer.convert_ids_to_tokens(token) if self.has_tokenizer else None
+
+    def _check_known(self, tokens: Sequence[int], name: str) -> None:
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < self.vocab_size:
+                raise ValueError(f"{name} {token} is outside the vocabulary of {self.vocab_size:,}")
+
+    @functools.cached_property
     def _tokenizer(self) -> Any:
         if not self.has_tokenizer:
             raise ValueError(f"{self._folder} has no tokenizer, so prompts must be lists of token ids")
         return _load_tokenizer(self._folder)
 
-    def _encode_text(self, text: str, raw: bool) -> list[int]:
+    def _encode_text(self, text: str) -> list[int]:
         if not text:
             return []
-        if self._tokenizer.chat_template and not raw:
-            return self._encode_chat([{"role": "user", "content": text}])
         # A text that a chat template has rendered already begins with the token that the tokenizer adds.
-        ids, first = self._tokenize(text, add_special_tokens=True), self._tokenizer.bos_token_id
+        ids, first = self.tokenize(text, add_special_tokens=True), self._tokenizer.bos_token_id
         is_doubled = ids[:2] == [first, first] and self._tokenizer.encode("")[:1] == [first]
         return ids[1:] if is_doubled else ids
 
-    def _encode_chat(self, messages: Sequence[Any]) -> list[int]:
-        check_messages(messages)
-        if not self._tokenizer.chat_template:
-            raise ValueError(f"{self._folder} has no chat template, so it can't take messages")
+    def _encode_chat(self, messages: Sequence[Any], chat: ChatOptions) -> list[int]:
+        messages, tools = plain_messages(messages), [dict(tool) for tool in chat.tools or ()] or None
+        fit_to_template(messages, template := self.chat_template(tools))
+        if tools and "tools" not in template:
+            raise ValueError("the model's chat template has no place for tools")
+        variables = {"add_generation_prompt": True, **(chat.chat_template_kwargs or {})}
         refusal = require_extra("jinja2", "models").TemplateError
         try:
-            text = self._tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
-        except (refusal, TypeError) as error:
+            text = self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **variables)
+        except (refusal, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise ValueError(f"the model's chat template refused the messages: {error}") from None
-        return self._tokenize(text, add_special_tokens=False)
+        return self.tokenize(text)
 
-    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
         try:
             check_length(text).encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the prompt isn't valid Unicode: it holds {text[error.start]!r}") from None
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-
-
-class TextStreams:
-    """Decodes growing sequences piece by piece, holding back the bytes of an unfinished character."""
-
-    def __init__(self, codec: Codec, stop_ids: Collection[int], on_text: Callable[[int, str], object]) -> None:
-        self._codec, self._stop_ids, self._on_text = codec, stop_ids, on_text
-        self._shown: dict[int, list[int]] = {}  # the last piece's ids: a word's leading space may depend on them
-        self._held: dict[int, list[int]] = {}
-
-    def push(self, tokens: Iterable[tuple[int, int]]) -> None:
-        for index, token in tokens:
-            if token not in self._stop_ids:
-                self._held.setdefault(index, []).append(token)
-                if (piece := self._piece(index)) and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
-                    self._shown[index] = self._held.pop(index)
-                    self._on_text(index, piece)
-
-    def finish(self, index: int) -> None:
-        if piece := self._piece(index):
-            self._on_text(index, piece)
-        self._shown.pop(index, None)
-        self._held.pop(index, None)
-
-    def _piece(self, index: int) -> str:
-        shown = self._shown.get(index, [])
-        return self._codec.decode(shown + self._held.get(index, []))[len(self._codec.decode(shown)) :]
 
 
 def check_length(text: str) -> str:
@@ -122,21 +127,9 @@ def check_length(text: str) -> str:
     return text
 
 
-def check_messages(messages: Sequence[Any]) -> None:
-    length = 0
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
-            raise ValueError(f'message {number} needs a "role" and a "content", both strings')
-        # Templates write a role they don't know into the prompt as it is, and the model then answers badly.
-        if not re.fullmatch(r"[a-z_]+", message["role"]):
-            raise ValueError(f'message {number} has the role {message["role"]!r}; write it in lower case, like "user"')
-        if (length := length + len(message["role"]) + len(message["content"])) > MAX_PROMPT_CHARACTERS:
-            raise ValueError(f"{number:,} of the messages pass the limit of {MAX_PROMPT_CHARACTERS:,} characters")
-
-
 def _check_fits(num_tokens: int, context: int) -> None:
     if num_tokens > context:
-        raise ValueError(f"the prompt has {num_tokens:,} tokens, and the context holds {context:,}")
+        raise PromptTooLong(f"the prompt has {num_tokens:,} tokens, and the context holds {context:,}")
 
 
 def _integers(prompt: Any, context: int) -> list[int]:
@@ -155,7 +148,7 @@ def _integers(prompt: Any, context: int) -> list[int]:
     except OverflowError:
         ids = [0] * (context + 1)
     if len(ids) > context:
-        raise ValueError(f"the prompt has more tokens than the context's {context:,}")
+        raise PromptTooLong(f"the prompt has more tokens than the context's {context:,}")
     return ids
 
 

@@ -120,6 +120,15 @@ class RankPool:
         self._send_to_all(cloudpickle.dumps((fn, args)))
         return self._collect(on_event, grace)
 
+    def post(self, value: Any) -> None:
+        """From another thread: send every rank a value, which the run in progress must take with `take_post`."""
+        self._write_to_all(cloudpickle.dumps(value))
+
+    def abort(self) -> None:
+        """From another thread: end the ranks, and with them the run in progress."""
+        with contextlib.suppress(OSError):  # they have ended already
+            self._lifeline.shutdown(socket.SHUT_WR)
+
     def close(self) -> None:
         """Let the ranks close their groups, and wait until no process is left."""
         if not self.closed:
@@ -136,11 +145,17 @@ class RankPool:
         self.close()
 
     def _send_to_all(self, message: bytes) -> None:
+        try:
+            self._write_to_all(message)
+        except StallError:
+            self._end()
+            raise
+
+    def _write_to_all(self, message: bytes) -> None:
         for rank, channel in enumerate(self._channels):
             try:
                 channel.send_bytes(message)
             except BlockingIOError:
-                self._end()
                 raise self._stalled([rank]) from None
             except OSError:
                 pass  # `_collect` names a rank that has died

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import select
 import signal
 import traceback
 from multiprocessing.connection import Connection
@@ -27,6 +28,18 @@ def emit(value: Any) -> None:
     """In a rank of a pool: hand a value to the `on_event` of the run in progress."""
     assert _launcher is not None
     _launcher.send_bytes(cloudpickle.dumps(("event", value)))
+
+
+def has_post(seconds: float | None) -> bool:
+    """Whether a value from the pool's `post` has come, after waiting this long for one."""
+    assert _launcher is not None
+    (poll := select.poll()).register(_launcher, select.POLLIN)
+    return bool(poll.poll(None if seconds is None else 1000 * seconds))
+
+
+def take_post() -> Any:
+    assert _launcher is not None
+    return cloudpickle.loads(_launcher.recv_bytes())
 
 
 def main(job: dict[str, Any]) -> None:

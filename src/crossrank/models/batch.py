@@ -1,7 +1,10 @@
 """What the layers need to know about the sequences that they serve."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 DECODE_PADDING = 8  # a decode step may be padded up to a multiple of this
@@ -14,8 +17,42 @@ class Capacity:
     num_seats: int  # sequences that run at once
     num_pages: int
     page_size: int
-    prefill_chunk: int  # tokens in a prefill step
+    prefill_chunk: int  # prompt tokens in a step
     context: int  # tokens in the longest sequence
+    prefix_cache: bool = False
+    num_snapshots: int = 0  # recurrent states that are kept for prefixes
+
+    @property
+    def step_tokens(self) -> int:
+        """The most in any step: the other seats may decode beside a prompt's chunk."""
+        return self.prefill_chunk + self.num_seats - 1
+
+
+class Form(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class CacheSpec(NamedTuple):
+    """What a layer keeps for each token and for each sequence. The engine owns the storage.
+
+    The layer is handed a tensor for each form, in this order: [pages, page size, *shape], then [seats, *shape].
+    """
+
+    token: tuple[Form, ...] = ()
+    sequence: tuple[Form, ...] = ()
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(form.nbytes for form in self.token)
+
+    @property
+    def sequence_bytes(self) -> int:
+        return sum(form.nbytes for form in self.sequence)
 
 
 @dataclass(frozen=True)
@@ -33,4 +70,4 @@ class Batch:
     # A decode step has one token a sequence, and none of these:
     starts: Tensor | None = None  # [B + 1]: each sequence's first token
     fresh: Tensor | None = None  # [B]: true where a sequence begins, so its state seat counts as zeros
-    outputs: Tensor | None = None  # the tokens whose logits are wanted
+    outputs: Tensor | None = None  # the tokens whose hidden states are wanted

@@ -9,6 +9,7 @@ import torch
 from crossrank.bench import Options
 from crossrank.bench.generate import shapes
 from crossrank.bench.generate.scaling import scaling
+from crossrank.bench.generate.serving import serving
 from crossrank.bench.generate.speed import beside_peers, beside_the_floor
 from crossrank.bench.report import Table
 from crossrank.engine.setup import Setup
@@ -18,6 +19,9 @@ _GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def run(options: Options) -> Iterator[Table]:
+    if options.wants("serving", by_default=False):
+        with tempfile.TemporaryDirectory() as scratch:
+            yield from serving(options, _choose_model(options, Path(scratch), num_copies=2))
     if not (options.wants("speed") or options.wants("scaling")):
         return
     with tempfile.TemporaryDirectory() as scratch:
@@ -31,7 +35,7 @@ def run(options: Options) -> Iterator[Table]:
             yield scaling(options, setup)
 
 
-def _choose_model(options: Options, scratch: Path) -> Setup:
+def _choose_model(options: Options, scratch: Path, num_copies: int = 1) -> Setup:
     """Granite on the CPU. On a GPU, Qwen3.5-35B-A3B's shapes, with as many of its layers as fit."""
     if options.model:
         setup = Setup(Checkpoint.open(options.model, options.revision), 1)
@@ -42,7 +46,7 @@ def _choose_model(options: Options, scratch: Path) -> Setup:
     if options.device.type == "cpu":
         return Setup(_GRANITE, 1)
     gigabytes = torch.cuda.get_device_properties(options.device).total_memory / 1e9
-    num_layers = max(4, min(40, int((gigabytes - 8) / 7.5) * 4))
+    num_layers = max(4, min(40, int((gigabytes / num_copies - 8) / 7.5) * 4))
     folder = scratch / f"Qwen3.5-35B-A3B, {num_layers} layers"
     return Setup(
         shapes.write_config(folder, shapes.QWEN3_5 | {"num_hidden_layers": num_layers}), 1, random_weights=True

@@ -7,7 +7,7 @@ import torch
 from crossrank.bench import Options
 from crossrank.engine import LLM
 from crossrank.engine.setup import Setup
-from crossrank.engine.worker import Usage
+from crossrank.engine.stats import Usage
 
 
 def load(options: Options, setup: Setup, size: int, parallel: str = "tensor", **limits: Any) -> LLM:

@@ -11,26 +11,24 @@ import torch
 from torch import Tensor
 
 from crossrank.engine import LLM
+from crossrank.engine.core import Core
 from crossrank.engine.exchange import exchange
-from crossrank.engine.ranks import Report
-from crossrank.engine.sampling import Sampling
-from crossrank.engine.scheduler import Request
-from crossrank.engine.worker import Worker
+from crossrank.engine.params import SamplingParams
+from crossrank.engine.request import Job
 from crossrank.models.batch import Batch
 from crossrank.models.layers.mlp import Mlp, SplitExperts
 from crossrank.runtime.group import Group
 
 
 def call(llm: LLM, probe: Any, *args: Any) -> Any:
-    assert llm.internals.ranks is not None
-    return llm.internals.ranks.call(probe, *args)
+    return llm.internals.client.ranks.call(probe, *args)
 
 
-def weight_bytes(group: Group, state: dict[str, Worker], report: Report) -> int:
-    return sum(exchange(group, state["worker"].weight_bytes))
+def weight_bytes(group: Group, core: Core) -> int:
+    return sum(exchange(group, core.weight_bytes))
 
 
-def peak_bytes(group: Group, state: dict[str, Worker], report: Report) -> int:
+def peak_bytes(group: Group, core: Core) -> int:
     """All ranks' most memory in use since the last call: tensors on a GPU, and resident pages on the CPU."""
     if group.device.type == "cuda":
         peak = torch.cuda.max_memory_allocated()
@@ -41,10 +39,9 @@ def peak_bytes(group: Group, state: dict[str, Worker], report: Report) -> int:
     return sum(exchange(group, peak))
 
 
-def experts_used(group: Group, state: dict[str, Worker], report: Report, prompts: list[list[int]], steps: int) -> float:
+def experts_used(group: Group, core: Core, prompts: list[list[int]], steps: int) -> float:
     """How many different experts a layer chooses in a decode step for these prompts, on average."""
-    worker, counts = state["worker"], []
-    runner = worker.runner
+    runner, counts = core.runner, []
 
     def counting(experts: SplitExperts) -> Mlp:
         def run(x: Tensor, batch: Batch) -> Tensor:
@@ -59,6 +56,8 @@ def experts_used(group: Group, state: dict[str, Worker], report: Report, prompts
         mock.patch.object(runner, "model", replace(runner.model, layers=layers)),
         mock.patch.object(runner.replayer, "run", lambda key, step: step()),
     ):
-        worker.begin(Sampling(), ())
-        worker.advance([Request(index, prompt, 1 + steps) for index, prompt in enumerate(prompts)])
+        for index, prompt in enumerate(prompts):
+            core.add(-1 - index, Job(prompt, SamplingParams(), 1 + steps))
+        while core.busy:
+            core.step()
     return statistics.mean(counts)

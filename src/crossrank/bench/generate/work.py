@@ -27,8 +27,8 @@ class Work:
         # Only a prompt's last token goes through what follows the last layer's attention.
         self._skipped_bytes = model.layers[-1].mixer.output.weight.nbytes
         self._skipped_bytes += (self.top_k + experts.num_shared) * self._expert_bytes // len(routed)
-        self._token_bytes = sum(layer.mixer.token_bytes for layer in model.layers)
-        self._seat_bytes = sum(layer.mixer.seat_bytes for layer in model.layers)
+        self._token_bytes = sum(spec.token_bytes for spec in model.cache_specs)
+        self._seat_bytes = sum(spec.sequence_bytes for spec in model.cache_specs)
         num_attention_layers = sum(isinstance(layer.mixer, Attention) for layer in model.layers)
         self._pair_flops = 4 * num_attention_layers * config.count("num_attention_heads") * head_size(config)
 

@@ -6,12 +6,10 @@ top_p of the mass, and otherwise the next draw picks again among those. Tied tok
 """
 
 import hashlib
-import math
-from dataclasses import dataclass
-from numbers import Real
 
 from torch import Tensor
 
+from crossrank.engine.params import SamplingParams
 from crossrank.toolchain import target
 
 DRAW_BITS = 31
@@ -19,36 +17,23 @@ MASS_OF_BEST = 2.0**30
 REDRAW_FACTOR, REDRAW_TERM = 1103515245, 12345  # a linear congruence modulo 2^31 gives a row's further draws
 
 
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0
-    top_p: float = 1.0
-    seed: int = 0
+def draw(seed: int, sample: int, position: int) -> int:
+    """Random bits that don't depend on the batch, the step or the rank that a token is computed in."""
+    digest = hashlib.blake2b(f"{seed} {sample} {position}".encode(), digest_size=4).digest()
+    return int.from_bytes(digest) >> 32 - DRAW_BITS
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.temperature, Real) or not 0 <= self.temperature < math.inf:
-            raise ValueError(f"temperature must be 0 or more, not {self.temperature!r}")
-        if not isinstance(self.top_p, Real) or not 0 < self.top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
-        if not isinstance(self.seed, int):
-            raise TypeError(f"seed must be an integer, not {self.seed!r}")
 
-    @property
-    def greedy(self) -> bool:
-        return self.temperature == 0
+def settings(params: SamplingParams, logit_scale: float) -> tuple[float, float]:
+    """A row's sharpness, which multiplies its logits and is 0 if it is greedy, and its top-p."""
+    sharpness = min(max(logit_scale / params.temperature, 1e-30), 1e30) if params.temperature else 0.0
+    return sharpness, max(params.top_p, 1e-30)
 
-    def draw(self, request: int, position: int) -> int:
-        """Random bits that don't depend on the batch, the step or the rank that a token is computed in."""
-        if self.greedy:
-            return 0
-        digest = hashlib.blake2b(f"{self.seed} {request} {position}".encode(), digest_size=4).digest()
-        return int.from_bytes(digest) >> 32 - DRAW_BITS
 
-    def choose(self, logits: Tensor, logit_scale: float, draws: Tensor, seats: Tensor, tokens: Tensor) -> None:
-        """Sets tokens[seats[i]] from row i of the float32 logits · logit_scale, or to -1 if that row has overflowed."""
-        device = target.implementation(__name__, logits.device)
-        if self.greedy:
-            device.choose_best(logits, seats, tokens)
-        else:
-            sharpness = min(max(logit_scale / self.temperature, 1e-30), 1e30)
-            device.sample(logits, sharpness, max(float(self.top_p), 1e-30), draws, seats, tokens)
+def choose_best(logits: Tensor, seats: Tensor, tokens: Tensor) -> None:
+    """Sets tokens[seats[i]] from row i of the float32 logits, or to -1 if that row has overflowed."""
+    target.implementation(__name__, logits.device).choose_best(logits, seats, tokens)
+
+
+def sample(logits: Tensor, settings: Tensor, draws: Tensor, seats: Tensor, tokens: Tensor) -> None:
+    """Likewise, with each row's float32 `settings` [rows, 2] and its int32 draw."""
+    target.implementation(__name__, logits.device).sample(logits, settings, draws, seats, tokens)

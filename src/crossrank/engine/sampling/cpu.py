@@ -13,13 +13,16 @@ def choose_best(logits: Tensor, seats: Tensor, tokens: Tensor) -> None:
         chosen[seat] = best if np.isfinite(row[best]) else -1
 
 
-def sample(logits: Tensor, sharpness: float, top_p: float, draws: Tensor, seats: Tensor, tokens: Tensor) -> None:
+def sample(logits: Tensor, settings: Tensor, draws: Tensor, seats: Tensor, tokens: Tensor) -> None:
     chosen = tokens.numpy()
-    for row, draw, seat in zip(logits.numpy(), draws.tolist(), seats.tolist(), strict=True):
-        best = row.max()
-        with np.errstate(all="ignore"):
-            masses = (np.exp((row - best) * np.float32(sharpness)) * np.float32(MASS_OF_BEST)).astype(np.int32)
-        chosen[seat] = _pick(masses, top_p, draw) if np.isfinite(best) else -1
+    rows = zip(logits.numpy(), settings.tolist(), draws.tolist(), seats.tolist(), strict=True)
+    for row, (sharpness, top_p), draw, seat in rows:
+        token = row.argmax()
+        if sharpness and np.isfinite(best := row[token]):
+            with np.errstate(all="ignore"):
+                masses = (np.exp((row - best) * np.float32(sharpness)) * np.float32(MASS_OF_BEST)).astype(np.int32)
+            token = _pick(masses, top_p, draw)
+        chosen[seat] = token if np.isfinite(row[token]) else -1
 
 
 def _pick(masses: np.ndarray, top_p: float, draw: int) -> int:

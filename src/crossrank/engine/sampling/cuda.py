@@ -21,10 +21,10 @@ def choose_best(logits: Tensor, seats: Tensor, tokens: Tensor) -> None:
         _choose_best[(num_rows,)](logits, logits.stride(0), size, maxima, seats, tokens, **options)
 
 
-def sample(logits: Tensor, sharpness: float, top_p: float, draws: Tensor, seats: Tensor, tokens: Tensor) -> None:
+def sample(logits: Tensor, settings: Tensor, draws: Tensor, seats: Tensor, tokens: Tensor) -> None:
     with torch.cuda.device(logits.get_device()):
         _sample[(len(logits),)](
-            logits, logits.stride(0), logits.shape[1], sharpness, top_p, draws, seats, tokens,
+            logits, logits.stride(0), logits.shape[1], settings, draws, seats, tokens,
             enable_fp_fusion=True, **_tile(logits),
         )  # fmt: skip
 
@@ -54,11 +54,12 @@ def _choose_best(logits_ptr, stride, size, maxima_ptr, seats_ptr, tokens_ptr, BL
 
 
 @triton.jit
-def _sample(logits_ptr, stride, size, sharpness, top_p, draws_ptr, seats_ptr, tokens_ptr, BLOCK: tl.constexpr):
+def _sample(logits_ptr, stride, size, settings_ptr, draws_ptr, seats_ptr, tokens_ptr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     row_ptr, draw = logits_ptr + row * stride, tl.load(draws_ptr + row).to(tl.int64)
+    sharpness, top_p = tl.load(settings_ptr + 2 * row), tl.load(settings_ptr + 2 * row + 1)
     best, token = _find_best(row_ptr, size, BLOCK)
-    if token >= 0:
+    if (token >= 0) & (sharpness > 0):
         least = 0  # only heavier tokens can still be picked
         total = _total(row_ptr, size, best, sharpness, least, BLOCK)
         enough = total.to(tl.float64) * top_p

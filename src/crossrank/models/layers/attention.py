@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from crossrank import kernels
-from crossrank.models.batch import Batch, Capacity
+from crossrank.models.batch import Batch, CacheSpec, Form
 from crossrank.models.layers.plain import Linear, Norm
 from crossrank.models.loading.config import Config
 from crossrank.models.loading.weights import Weights
@@ -31,8 +31,6 @@ class Rotary:
 
 
 class Attention:
-    seat_bytes = 0
-
     def __init__(
         self,
         config: Config,
@@ -72,25 +70,20 @@ class Attention:
             eps = config.number("rms_norm_eps", 1e-6)
             q, k = (Norm.load(weights, f"{name}.{part}", size, eps, norm_offset) for part in ("q_norm", "k_norm"))
             self._norms = {"q_weight": q.weight, "k_weight": k.weight, "eps": eps, "offset": norm_offset}
-        self._rotary, self._scale, self._gated = rotary, scale or size**-0.5, gated
+        self.rotary, self._scale, self._gated = rotary, scale or size**-0.5, gated
         self._size, self._num_kv_heads = size, kv_heads.stop - kv_heads.start
-        self.token_bytes = 2 * self._num_kv_heads * size * weights.dtype.itemsize
+        self.cache_spec = CacheSpec(token=(Form((self._num_kv_heads, size), weights.dtype),) * 2)  # keys, values
 
-    def allocate(self, capacity: Capacity) -> None:
-        shape = capacity.num_pages, capacity.page_size, self._num_kv_heads, self._size
-        self._keys, self._values = self._qkv.weight.new_empty(2, *shape)
-        self._rotary.extend(capacity.context, self._keys.device)
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, cache: tuple[Tensor, ...]) -> Tensor:
+        keys, values = cache
         heads, n = self._qkv(x).unflatten(1, (-1, self._size)), self._num_kv_heads
         q, k, v, gate = heads[:, : -2 * n], heads[:, -2 * n : -n], heads[:, -n:], None
         if self._gated:
             q, gate = q[:, 0::2], q[:, 1::2]
-        cache = self._keys, self._values
         kernels.rotary_and_cache(
-            batch.positions, q, k, v, self._rotary.table, *cache, batch.cache_locations, **self._norms
+            batch.positions, q, k, v, self.rotary.table, keys, values, batch.cache_locations, **self._norms
         )
-        context = *cache, batch.page_table, batch.lengths
+        context = keys, values, batch.page_table, batch.lengths
         if batch.starts is None:
             return kernels.paged_decode(q, *context, scale=self._scale, gate=gate).flatten(1)
         return kernels.paged_prefill(q, *context, batch.starts, scale=self._scale, gate=gate).flatten(1)

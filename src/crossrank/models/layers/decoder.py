@@ -1,11 +1,14 @@
 """The stack of layers that every family fills in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
-from crossrank.models.batch import Batch, Capacity
+from crossrank.models.batch import Batch, CacheSpec, Capacity
+from crossrank.models.layers.attention import Attention
 from crossrank.models.layers.mlp import Mlp, connect_experts
 from crossrank.models.layers.plain import Linear, Norm
 from crossrank.models.layers.vocabulary import Vocabulary
@@ -13,15 +16,12 @@ from crossrank.models.shard import Shard
 
 
 class Mixer(Protocol):
-    """Attention or the delta rule. It owns its cache, of `token_bytes` a token and `seat_bytes` a sequence."""
+    """Attention or the delta rule."""
 
-    token_bytes: int
-    seat_bytes: int
+    cache_spec: CacheSpec
     output: Linear  # applied by the caller, to the tokens that it still needs
 
-    def allocate(self, capacity: Capacity) -> None: ...
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
+    def __call__(self, x: Tensor, batch: Batch, cache: tuple[Tensor, ...]) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -39,22 +39,27 @@ class Decoder:
     layers: list[Layer]
     final_norm: Norm
 
-    def allocate(self, capacity: Capacity) -> None:
-        """Collective: make the caches, and in data mode the buffers for dispatch."""
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        return [layer.mixer.cache_spec for layer in self.layers]
+
+    def prepare(self, capacity: Capacity, device: torch.device) -> None:
+        """Collective: make the rotary table, and in data mode the buffers for dispatch."""
         for layer in self.layers:
-            layer.mixer.allocate(capacity)
+            if isinstance(layer.mixer, Attention):
+                layer.mixer.rotary.extend(capacity.context, device)
         connect_experts([layer.mlp for layer in self.layers], self.shard, capacity)
 
-    def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
-        """`vocabulary.logits` of the batch's outputs."""
+    def __call__(self, tokens: Tensor, batch: Batch, caches: Sequence[tuple[Tensor, ...]]) -> Tensor:
+        """The hidden states of the batch's outputs, for `vocabulary.logits`."""
         residual = self.vocabulary.embed(tokens)
         x = self.layers[0].mixer_norm(residual)
         next_norms = [layer.mixer_norm for layer in self.layers[1:]] + [self.final_norm]
-        for layer, next_norm in zip(self.layers, next_norms, strict=True):
-            x = layer.mixer(x, batch)
+        for layer, cache, next_norm in zip(self.layers, caches, next_norms, strict=True):
+            x = layer.mixer(x, batch, cache)
             if layer is self.layers[-1] and batch.outputs is not None:
                 # The other tokens have now left in the caches all that later steps need of them.
                 x, residual = x[batch.outputs], residual[batch.outputs]
             x, residual = self.shard.add_and_norm(layer.mixer.output(x), residual, layer.mlp_norm)
             x, residual = self.shard.add_and_norm(layer.mlp(x, batch), residual, next_norm)
-        return self.vocabulary.logits(x)
+        return x

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from crossrank import kernels
-from crossrank.models.batch import Batch, Capacity
+from crossrank.models.batch import Batch, CacheSpec, Form
 from crossrank.models.layers.plain import Linear, Norm
 from crossrank.models.loading.config import Config
 from crossrank.models.loading.weights import Weights
@@ -14,8 +14,6 @@ _CONV_WIDTH = 4
 
 
 class GatedDelta:
-    token_bytes = 0
-
     def __init__(self, config: Config, weights: Weights, shard: Shard, name: str) -> None:
         config.require("linear_conv_kernel_dim", _CONV_WIDTH)
         hidden = config.count("hidden_size")
@@ -47,23 +45,21 @@ class GatedDelta:
         self.output = Linear(weights.keep(weights.stored(f"{name}.out_proj.weight", hidden, widths[2])[:, values]))
         self._qkv_widths = [len(part) for part in qkv]
         self._state_shape = len(b), key_size, size
-        self.seat_bytes = 4 * len(z) * key_size + len(self._conv) * (_CONV_WIDTH - 1) * weights.dtype.itemsize
+        conv_state = Form((_CONV_WIDTH - 1, len(self._conv)), weights.dtype)
+        self.cache_spec = CacheSpec(sequence=(conv_state, Form(self._state_shape, torch.float32)))
 
-    def allocate(self, capacity: Capacity) -> None:
-        self._conv_state = self._conv.new_empty(capacity.num_seats, _CONV_WIDTH - 1, len(self._conv)).transpose(1, 2)
-        self._state = self._a_log.new_empty(capacity.num_seats, *self._state_shape)
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, cache: tuple[Tensor, ...]) -> Tensor:
+        conv_state, state = cache[0].transpose(1, 2), cache[1]
         _, key_size, size = self._state_shape
         qkv, z, b, a = self._input(x)[:, : sum(self._widths)].split(self._widths, dim=1)
         seats, gates = batch.state_seats, (b, a, self._a_log, self._dt_bias)
         if batch.starts is None:
-            qkv = kernels.causal_conv_step(qkv, self._conv, self._conv_state, slots=seats)
-            y = kernels.delta_rule_step(qkv, *gates, self._state, slots=seats)
+            qkv = kernels.causal_conv_step(qkv, self._conv, conv_state, slots=seats)
+            y = kernels.delta_rule_step(qkv, *gates, state, slots=seats)
         else:
-            qkv = kernels.causal_conv(qkv, self._conv, self._conv_state, batch.starts, slots=seats, fresh=batch.fresh)
+            qkv = kernels.causal_conv(qkv, self._conv, conv_state, batch.starts, slots=seats, fresh=batch.fresh)
             q, k, v = qkv.split(self._qkv_widths, dim=1)
             q, k, v = q.unflatten(1, (-1, key_size)), k.unflatten(1, (-1, key_size)), v.unflatten(1, (-1, size))
             beta, log_alpha = kernels.delta_gates(*gates, log=True)
-            y = kernels.delta_rule(q, k, v, beta, log_alpha, self._state, batch.starts, slots=seats, fresh=batch.fresh)
+            y = kernels.delta_rule(q, k, v, beta, log_alpha, state, batch.starts, slots=seats, fresh=batch.fresh)
         return kernels.gated_rms_norm(y, z.unflatten(1, (-1, size)), self._norm.weight, self._norm.eps).flatten(1)

@@ -73,7 +73,7 @@ def connect_experts(mlps: list[Mlp], shard: Shard, capacity: Capacity) -> None:
         )
         max_batch = capacity.num_seats + -capacity.num_seats % DECODE_PADDING
         decode = exchange(shard.peers, max_tokens=max_batch, mode="low_latency")
-        prefill = exchange(shard.peers, max_tokens=capacity.prefill_chunk, mode="high_throughput", reserve_views=False)
+        prefill = exchange(shard.peers, max_tokens=capacity.step_tokens, mode="high_throughput", reserve_views=False)
         for layer in layers:
             layer.connect(decode, prefill)
 

@@ -1,0 +1,110 @@
+"""The engine of requests: add, cancel and step. Every rank has one, and makes the same calls on it."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from crossrank.engine import memory
+from crossrank.engine.request import Chunk, Job, Request, Step, Update
+from crossrank.engine.runner import Result, Runner
+from crossrank.engine.scheduler import Scheduler
+from crossrank.engine.setup import Limits, Setup
+from crossrank.engine.stats import Stats, Usage
+from crossrank.runtime.group import Group
+
+
+class Core:
+    @torch.no_grad()
+    def __init__(
+        self, group: Group, setup: Setup, limits: Limits, on_bytes: Callable[[int], None] | None = None
+    ) -> None:
+        room = memory.find_room(group)
+        memory.check_fits("its weights", setup.weight_bytes, room)
+        model, self.weight_bytes = setup.load(group, on_bytes)
+        room = room._replace(nbytes=room.nbytes - setup.weight_bytes)
+        self.capacity = memory.choose_capacity(model, setup.context, limits, room, group.device)
+        self.runner = Runner(model, group, self.capacity, setup.lexicon)
+        self.scheduler = Scheduler(self.capacity, self.runner.num_servers)
+        # On a GPU a step is queued before the tokens of the one before it are read, so the host's work is hidden.
+        self.runs_ahead = group.device.type == "cuda"
+        self._requests: dict[int, Request] = {}
+        self._queued: tuple[Step, Callable[[], list[list[Result]]]] | None = None
+        self._usage, self._clock = Usage(), 0.0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests or self._queued)
+
+    def add(self, id: int, job: Job) -> None:
+        request = self._requests[id] = Request(id, job)
+        self.scheduler.waiting.append(request)
+
+    def cancel(self, id: int) -> None:
+        """Free what the request holds. It may have finished meanwhile."""
+        if id in self._requests:
+            self._finish(self._requests[id], "cancelled")
+
+    @torch.no_grad()
+    def step(self) -> list[Update]:
+        """Run one step. When running ahead, the updates are those of the step before."""
+        if self._queued is None:
+            self._clock = time.perf_counter()
+        if (step := self.scheduler.plan()) is None:
+            return self._collect()
+        # Prefill and decode don't overlap, which keeps their times apart.
+        updates = self._collect() if self._queued and self._queued[0].prefill != step.prefill else []
+        forward = self.runner.forward(step)
+        updates += self._collect()  # before sampling, since penalties and grammars depend on these tokens
+        self._queued = step, self.runner.sample(step, forward)
+        return updates if self.runs_ahead else updates + self._collect()
+
+    def stats(self) -> Stats:
+        servers = self.scheduler.servers
+        return Stats(
+            self._usage,
+            num_running=sum(len(server.running) for server in servers),
+            num_waiting=len(self.scheduler.waiting),
+            num_used_pages=sum(server.cache.pages.num_used for server in servers),
+            num_pages=self.capacity.num_pages * len(servers),
+            num_preemptions=self.scheduler.num_preemptions,
+        )
+
+    def _collect(self) -> list[Update]:
+        """Wait for the queued step, and give each request its result."""
+        if self._queued is None:
+            return []
+        (step, wait), self._queued = self._queued, None
+        updates, num_prefilled, num_decoded = [], 0, 0
+        for share, results in zip(step.shares, wait(), strict=True):
+            for chunk, result in zip(share.chunks, results, strict=True):
+                if not chunk.request.finish_reason:
+                    num_prefilled += 0 if chunk.decodes else chunk.stop - chunk.start
+                    num_decoded += chunk.decodes
+                    if chunk.samples or chunk.scored:
+                        updates.append(self._advance(chunk, result))
+        start, self._clock = self._clock, time.perf_counter()
+        self._usage = self._usage.after_step(num_prefilled, num_decoded, self._clock - start)
+        return updates
+
+    def _advance(self, chunk: Chunk, result: Result) -> Update:
+        request, token = chunk.request, result.token
+        if token is not None and (token < 0 or request.job.max_new_tokens == 0):
+            self._finish(request, "error" if token < 0 else "length")
+            token = None
+        elif token is not None:
+            request.tokens.append(token)
+            if token in request.job.stop_ids:
+                self._finish(request, "stop")
+            elif request.num_new == request.job.max_new_tokens:
+                self._finish(request, "length")
+        urgent = request.job.live or request.num_new == 1 or request.finish_reason is not None
+        return Update(
+            request.id, token, result.score, result.prompt_scores, request.num_cached, request.finish_reason, urgent
+        )
+
+    def _finish(self, request: Request, reason: str) -> None:
+        request.finish_reason = reason
+        self.scheduler.remove(request)
+        self.runner.sampler.forget(request)
+        del self._requests[request.id]

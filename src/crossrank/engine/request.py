@@ -1,0 +1,100 @@
+"""A request as the caller sends it, as the ranks keep it, and what they send back."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from crossrank.engine.params import SamplingParams
+
+Score = tuple[int, float, dict[int, float]]  # the fields of a `Logprob`
+
+
+class Grammar(NamedTuple):
+    """In llguidance's format. It binds the output from its start, or else from the first `after`."""
+
+    text: str
+    after: tuple[int, ...] = ()
+
+
+class Job(NamedTuple):
+    """All that the ranks need to know, already checked."""
+
+    prompt: list[int]
+    params: SamplingParams
+    max_new_tokens: int  # as many as the context has room for
+    stop_ids: frozenset[int] = frozenset()
+    seed: tuple[int, int] = (0, 0)  # the second tells apart the samples that share one seed
+    grammar: Grammar | None = None
+    live: bool = False  # whether someone waits for each token, or only for the last
+
+
+class Update(NamedTuple):
+    """What one step did for one request."""
+
+    id: int
+    token: int | None
+    score: Score | None
+    prompt_scores: list[Score]
+    num_cached: int
+    finish_reason: str | None  # "error" if no token could be chosen
+    urgent: bool  # whether the caller should hear of it at once
+
+
+@dataclass(eq=False)
+class Request:
+    id: int
+    job: Job
+    tokens: list[int] = field(init=False)  # the prompt, and the new tokens that the host has read
+    finish_reason: str | None = None
+    num_cached: int = 0  # of the prompt, when it first joined
+    num_scored: int = 0  # positions whose logits have scored the prompt's next token
+
+    server: int | None = None  # chosen when it first joins
+    keys: list[bytes] = field(default_factory=list)  # of its full pages
+    # While it runs:
+    seat: int = -1  # its row of the server's recurrent states and last tokens
+    pages: list[int] = field(default_factory=list)
+    num_fed: int = 0  # tokens in the cache once every planned step has run
+    num_known: int = 0  # tokens when it last joined. These are prefilled, and later ones decoded
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.job.prompt)
+
+    @property
+    def max_fed(self) -> int:
+        """The last new token is never fed back."""
+        return len(self.job.prompt) + max(self.job.max_new_tokens - 1, 0)
+
+    @property
+    def num_new(self) -> int:
+        return len(self.tokens) - len(self.job.prompt)
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits must still score the prompt."""
+        return range(self.num_scored, 0 if self.job.params.prompt_logprobs is None else len(self.job.prompt) - 1)
+
+
+class Chunk(NamedTuple):
+    """Positions `start` to `stop` of one request, which may lose its seat and pages before the step's end."""
+
+    request: Request
+    start: int
+    stop: int
+    seat: int
+    pages: list[int]
+    decodes: bool  # its one token is the seat's last, which is on the device
+    samples: bool
+    scored: range
+
+
+class Share(NamedTuple):
+    """One server's part of a step. States are copied, as {to: from}, before it and after it."""
+
+    chunks: list[Chunk]
+    restores: dict[int, int]
+    saves: dict[int, int]
+
+
+class Step(NamedTuple):
+    prefill: bool  # whether any server has a chunk that doesn't decode
+    shares: list[Share]
