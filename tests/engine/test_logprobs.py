@@ -63,6 +63,7 @@ def mixed_steps(group, folder, prompts):
         return llm.generate(prompts, params=[Params(3, 1.0, seed=0, logprobs=1), Params(1, logprobs=1)])
 
 
+@pytest.mark.slow
 @only_triton
 def test_a_decoded_token_beside_a_prompts_chunk_in_triton(ranks):
     model, prompts = long_model("qwen3_5_moe"), random_prompts(1, 6)

@@ -198,7 +198,6 @@ def test_in_a_group_whoever_waits_steps(model, ranks):
 
 
 @pytest.mark.fault
-@pytest.mark.slow
 def test_a_dead_rank_fails_every_request(model):
     with cr.LLM(model.folder, ranks=2, device="cpu", max_batch=1) as llm:
         pids, handles = generation.pids(llm), [llm.submit([5], ENDLESS) for _ in range(2)]

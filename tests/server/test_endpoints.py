@@ -13,6 +13,7 @@ import crossrank as cr
 from crossrank.cli import main
 
 openai = pytest.importorskip("openai")
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # what openai says of /v1/completions
 
 HI = [{"role": "user", "content": "Hi"}]
 ENDLESS = {"model": "tiny", "prompt": [5], "max_tokens": 10**6, "extra_body": {"ignore_eos": True}}

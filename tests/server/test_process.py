@@ -20,6 +20,7 @@ from support.serving import await_metric, client_of, command, metrics
 from crossrank.cli import main
 
 openai = pytest.importorskip("openai")
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # what openai says of /v1/completions
 
 LONG = {"model": "tiny", "prompt": [5], "extra_body": {"ignore_eos": True}}
 
@@ -47,7 +48,8 @@ def test_sigterm_drains():
 
 
 @pytest.mark.fault
-@pytest.mark.parametrize("is_busy", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_busy", [True, False])
 def test_a_dead_rank_fails_every_request_and_the_health(is_busy):
     options = "--device", "cpu", "--ranks", 2, "--max-batch", 1
     with command(tiny_chat_model(16384).folder, *options) as (process, url), ThreadPoolExecutor(2) as threads:
@@ -102,7 +104,7 @@ def test_200_clients_of_which_a_third_disconnect():
             await asyncio.gather(*(visit(stay if number % 3 else leave) for number in range(200)))
 
     def megabytes(pid):
-        return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+        return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) >> 10
 
     options = "--device", "cpu", "--ranks", 2, "--max-batch", 16, "--cache-tokens", 2048
     with command(model.folder, *options) as (process, url):

@@ -52,7 +52,8 @@ def describe(figures: dict[str, Any]) -> str:
         f"{figures['prompt_tokens']:,} prompt tokens ({figures['cached_tokens']:,} cached), "
         f"{figures['output_tokens']:,} output tokens",
         f"throughput: {figures['requests_per_second']:,.2f} requests/s, "
-        f"{figures['output_tokens_per_second']:,.1f} output tokens/s, {figures['tokens_per_second']:,.1f} tokens/s in all",
+        f"{figures['output_tokens_per_second']:,.1f} output tokens/s, "
+        f"{figures['tokens_per_second']:,.1f} tokens/s in all",
         f"\n{'ms':<22}" + "".join(f"{name:>10}" for name in ("mean", "median", "p99", "max")),
     ]
     for name, spread in figures["milliseconds"].items():
@@ -85,7 +86,7 @@ async def _send_all(load: Load, prompts: list[Any], rng: random.Random) -> tuple
             model = load.model or (await (await _checked(await session.get(f"{url}/models"))).json())["data"][0]["id"]
         except failures as error:
             raise OSError(f"{url}/models names no model: {str(error) or type(error).__name__}") from None
-        start, tasks = time.perf_counter(), []
+        start, tasks = time.perf_counter(), list[asyncio.Task[_Timing]]()
         for prompt in prompts:
             if load.rate and tasks:
                 await asyncio.sleep(rng.expovariate(load.rate))

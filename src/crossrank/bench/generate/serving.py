@@ -19,7 +19,7 @@ from crossrank.engine.setup import Setup
 def serving(options: Options, setup: Setup) -> Iterator[Table]:
     """The two take turns, each with its own defaults and on prompts that neither has seen. Both hold the weights."""
     on_gpu, rng = options.device.type == "cuda", random.Random(0)
-    batch, length, num_tokens, history = (2, 8, 4, 128) if options.quick else (16, 32, 32, 2000)
+    batch, length, num_tokens, history = (2, 8, 4, 128) if options.quick else (16, 24, 24, 2000)
     if on_gpu and not options.quick:
         batch, length, num_tokens = 64, 128, 128
     num_rounds, history = 1 if options.quick else 3, min(history, setup.context - 32)
@@ -33,9 +33,9 @@ def serving(options: Options, setup: Setup) -> Iterator[Table]:
         return measure(Load(url, max_tokens=1), [prompt])["milliseconds"]["time_to_first_token"]["mean"]
 
     with _server(options, setup, size, limits) as url:
-        with load(options, setup, size, **limits) as llm:
+        with load(options, setup, size, "tensor", **limits) as llm:
             rates = []
-            for _ in range(2 * (not options.quick) + num_rounds):  # the first rounds compile and record
+            for _ in range(1 + on_gpu + num_rounds):  # the first rounds compile and record
                 start = time.perf_counter()
                 llm.generate(prompts(2 * batch, length), num_tokens, ignore_eos=True)
                 direct = 2 * batch * num_tokens / (time.perf_counter() - start)
