@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from support.backends import only_numba
-from support.layouts import WITH_NETWORK, hosts_of, laid_out, on_backends
+from support.backends import on_real_devices, only_numba
+from support.layouts import WITH_NETWORK, count_sent_bytes, hosts_of, laid_out, on_backends
 from support.routing import LAYOUTS, Case, build, same_bits
 
 import crossrank as cr
@@ -20,7 +20,7 @@ def round_trips(world, spread, layouts):
             Case(ep, 3, sizes=[0] * 4).round_trip(hosts=hosts)
 
 
-@on_backends(["shm", *WITH_NETWORK], gpu=["shm", "two-hosts"], names="spread")
+@on_backends(["shm", *WITH_NETWORK], gpu=["shm", "two-hosts"], interpreter=["one-rank-on-net"], names="spread")
 def test_round_trips_equal_the_reference(ranks, backend, spread):
     ranks(4, round_trips, spread, ["padded"] if (backend.name, spread) == ("triton", "shm") else list(LAYOUTS))
 
@@ -50,7 +50,7 @@ def options(world, layout):
             Case(build(group, layout, max_tokens=None), sizes=[40, 0, 3, 17]).round_trip(hosts=hosts)
 
 
-@on_backends(LAYOUTS, gpu=["padded", "ranked"])
+@on_backends(LAYOUTS, gpu=["padded", "ranked"], interpreter=["ranked"])
 def test_pending_cached_quantised_and_old_batches(ranks, layout):
     ranks(4, options, layout)
 
@@ -75,17 +75,20 @@ def test_gradients(ranks, layout):
 
 def bytes_crossing(world):
     with laid_out(world, "two-hosts") as group:
-        ep = build(group, "ranked", num_experts=4, top_k=4, hidden=1024, max_tokens=1)
-        network, sent = group.internals.network, []
-        exchange = network.exchange
-        network.exchange = lambda sends, *rest: (sent.extend(t.nbytes for _, t in sends), exchange(sends, *rest))
-        ep.dispatch(torch.ones(1, 1024, dtype=torch.bfloat16), torch.arange(4)[None])
-        return sum(sent) // 2048
+        ep = build(group, "ranked", num_experts=4, top_k=4, hidden=1024, max_tokens=64)
+        x, sent, rows = torch.ones(1, 1024, dtype=torch.bfloat16), count_sent_bytes(group), []
+        for ids, fp8 in ([0, 1, 2, 3], False), ([0, 1, 2, 3], True), ([group.rank] * 4, False):
+            batch = ep.dispatch(x, torch.tensor([ids]), fp8=fp8)
+            rows.append(sum(sent) // 1024), sent.clear()
+            ep.combine(batch.tokens.to(x.dtype), batch)
+            rows.append(sum(sent) // 1024), sent.clear()
+        return rows
 
 
 @only_numba
 def test_a_token_crosses_the_network_once_a_host(ranks):
-    assert ranks(4, bytes_crossing) == [1] * 4
+    """In KiB: a bfloat16 row out and one float32 sum back, the same with an FP8 row, and nothing for local experts."""
+    assert [sum(each) / 4 for each in zip(*ranks(4, bytes_crossing), strict=True)] == [2, 4, 1, 4, 0, 0]
 
 
 def failures(world):
@@ -108,3 +111,37 @@ def failures(world):
 @only_numba
 def test_bad_routing_and_different_calls_raise_on_every_rank(ranks):
     ranks(4, failures)
+
+
+def go_on_with_another_batch(world):
+    """Ranks 0 and 2 have no step with rank 1, and so begin their next call."""
+    with pytest.raises(cr.MismatchError, match="another batch"), laid_out(world, "two-hosts", timeout=30) as group:
+        case = Case(build(group, "ranked"))
+        batch = [case.dispatch(), case.dispatch()][group.rank == 1]
+        case.ep.dispatch(case.x, like=batch, wait=False), case.dispatch(), cr.barrier(group)
+
+
+@only_numba
+def test_a_mismatch_is_found_though_some_ranks_have_gone_on(ranks):
+    ranks(4, go_on_with_another_batch)
+
+
+def mix_compiled_and_eager(world):
+    torch.compiler.reset()
+    with laid_out(world, "uneven-hosts") as group:
+        ep, hosts = build(group, "ranked", hidden=1024, max_tokens=16), hosts_of("uneven-hosts")
+        case = Case(ep, sizes=[2, 1, 0, 3])
+        with ep.batches_up_to(8):
+            batch = case.dispatch()
+            with pytest.raises(ValueError, match=r"batches_up_to\(8\)"):
+                Case(ep, sizes=[9] * 4).dispatch()
+        combine = torch.compile(ep.combine, fullgraph=True, backend="eager")
+        case.check_result(combine(case.run_experts(batch), batch), hosts)
+        batch = torch.compile(ep.dispatch, fullgraph=True, backend="eager")(case.x, case.ids, case.weights)
+        with ep.batches_up_to(4):
+            case.check_result(ep.combine(case.run_experts(batch), batch), hosts)
+
+
+@on_real_devices
+def test_a_batch_keeps_its_padding_between_compiled_and_eager_calls(ranks):
+    ranks(4, mix_compiled_and_eager)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -80,7 +80,7 @@ class CudaLink:
         }
         self._scratch = heap.allocate(layout.scratch_bytes(self.multiprocessors), SET_UP)
         local = torch.zeros(layout.LOCAL_BYTES // 8, dtype=torch.int64)
-        local[layout.STATUS // 8], local[layout.TIMEOUT_NS // 8] = health.block.address, int(health.timeout * 1e9)
+        local[layout.STATUS // 8], local[layout.TIMEOUT_NS // 8] = health.block.address, int(health.patience * 1e9)
         self._local = local.to(device)
         self.arguments = heap.base, heap.stride, self.rank, self.size, self._local.data_ptr()
         self.order = StreamOrder(device)
@@ -96,6 +96,24 @@ class CudaLink:
             self.start(self.order.next(), launch, signature, *arguments)
         else:
             launch.start(self.order.next(), self.arguments, signature, *arguments)
+
+    def bind(self, launches: list[tuple[Any, ...]], addresses: list[int]) -> Callable[[list[int]], None]:
+        """A function that makes earlier calls of `run` again, with other addresses in the places of these."""
+        starts = [launch.bind((self.arguments, *arguments), addresses) for launch, *arguments in launches]
+
+        def run(others: list[int]) -> None:
+            if self._index is not None and current_device() != self._index:
+                with devices.current(self.device):
+                    return run(others)
+            stream = self.order.next()
+            for start in starts:
+                start(stream, others)
+
+        return run
+
+    def catch_up(self) -> None:
+        """Make the current stream follow this rank's earlier calls, ahead of work that PyTorch launches."""
+        self.order.next()
 
     def settle(self) -> None:
         """Before a kernel that reads what peers wrote ahead of a call that only posted."""
