@@ -90,7 +90,8 @@ def test_a_step_is_captured_on_its_groups_device(gpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: None))
     monkeypatch.setattr(replay, "_capture_stream", replay._capture_stream.__wrapped__)
-    replayer = replay.Replayer(SimpleNamespace(device=SECOND, internals=SimpleNamespace(capturable=True)), None)
+    internals = SimpleNamespace(capturable=True, turn=SimpleNamespace(run=lambda call: call()))
+    replayer = replay.Replayer(SimpleNamespace(device=SECOND, internals=internals, check=lambda: None), None)
     for _ in range(3):
         replayer.run(1, lambda: zeros(1))
     assert captures == [(1, 1, "thread_local")] and replayer.num_replays == 2
