@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from support.disposable import assert_all_end
 
 import crossrank as cr
 from crossrank import SamplingParams as Params
+from crossrank.engine.exchange import exchange, exchange_on_host
 
 ENDLESS = Params(10**6, ignore_eos=True)
 SCHEMA = {
@@ -133,7 +135,13 @@ def test_a_call_that_fails_takes_only_its_own_requests_along(model, llm):
         *({"stop": value} for value in ("", [1], ["a"] * 65, 3)),
         *({"logit_bias": value} for value in ({"1": 1}, {1: 101}, [1])),
         *({"json_schema": value} for value in ("{}", {"a": object()}, {"title": "a" * 70_000})),
-        *({"prompt_logprobs": 21}, {"logprobs": True}, {"stop_token_ids": 3}, {"ignore_eos": "no"}),
+        *(
+            {"seed": 1 << 20_000},
+            {"prompt_logprobs": 21},
+            {"logprobs": True},
+            {"stop_token_ids": 3},
+            {"ignore_eos": "no"},
+        ),
     ],
     ids=lambda fields: next(iter(fields)),
 )
@@ -157,6 +165,21 @@ def test_bad_params_are_named(fields):
 def test_nothing_is_dropped_in_silence(llm, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         llm.generate(["a", "b"], **options)
+
+
+def test_a_variable_that_the_template_doesnt_use_is_warned_of(llm):
+    with pytest.warns(UserWarning, match="doesn't use 'enable_thinking'"):
+        llm.generate("a", 1, chat_template_kwargs={"enable_thinking": False})
+
+
+def agree_as_on_a_gpu(group):
+    on_gpu = SimpleNamespace(size=group.size, device=torch.device("cuda"), internals=group.internals)
+    return [exchange_on_host(on_gpu, n + group.rank) for n in range(3)] + [exchange(group, 7)]
+
+
+@only_numba
+def test_ranks_agree_on_the_news_without_their_device(ranks):
+    assert ranks(2, agree_as_on_a_gpu) == [[[0, 1], [1, 2], [2, 3], [7, 7]]] * 2
 
 
 def constrained(group, folder, parallel):
@@ -209,12 +232,13 @@ def test_a_dead_rank_fails_every_request(model):
 
 
 @pytest.mark.slow
-def test_ranks_last_as_long_as_a_handle_and_no_longer(model):
+@pytest.mark.parametrize("streams", [False, True])
+def test_ranks_last_as_long_as_a_handle_or_a_stream_and_no_longer(model, streams):
     llm = cr.LLM(model.folder, ranks=1, device="cpu")
-    pids, handle = generation.pids(llm), llm.submit([5], Params(3))
+    pids, started = generation.pids(llm), llm.stream([[5]], max_new_tokens=3) if streams else llm.submit([5], Params(3))
     del llm
-    assert handle.result().token_ids == model.greedy([5], 3)
-    del handle
+    assert (next(started) if streams else started.result()).token_ids == model.greedy([5], 3)
+    del started
     gc.collect()
     assert_all_end(pids)
 

@@ -120,6 +120,15 @@ def test_a_long_prompt_shares_its_steps_with_decoding():
     ]
 
 
+def test_a_free_seat_is_soon_refilled_though_the_others_go_on():
+    engine = make_core(Capacity(16, 400, PAGE, 64, 80))
+    for id, count in enumerate([70] * 15 + [1] * 4):
+        engine.add(id, Job([1], SamplingParams(), count))
+    for _ in range(30):
+        engine.step()
+    assert engine.stats()[1:3] == (15, 0)
+
+
 def test_pages_are_taken_as_a_sequence_grows():
     engine, used = make_core(Capacity(2, 20, PAGE, 8, 80)), []
     engine.add(0, Job([1] * 3, SamplingParams(), 70))

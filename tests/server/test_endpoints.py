@@ -146,6 +146,15 @@ def test_response_formats(model, client):
     )
 
 
+def chain(length):
+    links = {str(n): {"items": {"$ref": f"#/$defs/{(n + 1) % length}"}} for n in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links}
+
+
+def test_the_deepest_schema_that_is_allowed(client):
+    assert client.chat.completions.create(model="tiny", messages=HI, max_tokens=2, **schema_format(chain(255))).choices
+
+
 def schema_format(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
 
@@ -168,6 +177,7 @@ def schema_format(schema):
         ({"tool_choice": "required"}, 400, "needs tools"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "no place for tools"),
         (schema_format({"title": "a" * 70_000}), 400, "the limit is 65,536"),
+        (schema_format(chain(1500)), 400, "3,002 JSON objects, and the limit is 512"),
         (schema_format({"$ref": "#/$defs/absent"}), 400, "the schema can't be used"),
         ({"prompt": [[1], []]}, 400, "the prompt is empty"),
         ({"prompt": [1, "a"]}, 400, "prompt must be"),

@@ -167,6 +167,9 @@ def _checked(
             if own.json_schema is not None:
                 for_schema(own.json_schema, setup.lexicon)
             yield _encode(record, setup.codec, args.raw)
+            if file:
+                unused = setup.codec.unused_variables(chat_options_of(record))
+                file.note_unknown([f"chat_template_kwargs.{name}" for name in unused], number)
         except ValueError as error:
             if file:
                 raise file.error(number, error) from None

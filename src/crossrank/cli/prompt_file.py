@@ -60,10 +60,13 @@ class PromptFile:
                 record, unknown = _parse_record(line) if self._is_json else ({"prompt": check_length(line)}, [])
             except (TypeError, ValueError) as error:
                 raise self.error(number, error) from None
-            for key in unknown:
-                if len(self.unknown_keys) < _MOST_UNKNOWN_KEYS:
-                    self.unknown_keys.setdefault(key, number)
+            self.note_unknown(unknown, number)
             yield number, record
+
+    def note_unknown(self, keys: list[str], number: int) -> None:
+        for key in keys:
+            if len(self.unknown_keys) < _MOST_UNKNOWN_KEYS:
+                self.unknown_keys.setdefault(key, number)
 
     def error(self, number: int, reason: object) -> ValueError:
         return ValueError(f"{self.name}, line {number}: {reason}")

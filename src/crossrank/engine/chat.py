@@ -39,7 +39,8 @@ def plain_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
         fields = {name: value for name, value in message.items() if value is not None}
         if calls := fields.pop("tool_calls", None):
             fields["tool_calls"] = _plain_calls(calls, number)
-        fields["content"] = _text(fields.get("content", "" if role == "assistant" and calls else None), number)
+        has_other_parts = role == "assistant" and fields.keys() & {"tool_calls", "reasoning_content", "reasoning"}
+        fields["content"] = _text(fields.get("content", "" if has_other_parts else None), number)
         if (length := length + len(role) + len(fields["content"])) > MAX_PROMPT_CHARACTERS:
             raise ValueError(f"{number:,} of the messages pass the limit of {MAX_PROMPT_CHARACTERS:,} characters")
         plain.append(fields)

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from crossrank.errors import require_extra
 
 # With free white space a small model may write line ends until its tokens run out.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance recurses through them, and about 3,000 in a chain of $refs overflow the stack.
+MAX_SCHEMA_OBJECTS = 512
 
 
 class Lexicon(NamedTuple):
@@ -26,7 +28,11 @@ class Lexicon(NamedTuple):
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """An expression of a Lark grammar for the values of this schema."""
-    fields = json.loads(schema_text(schema))
+    objects: list[None] = []
+    json.loads(text := schema_text(schema), object_hook=lambda fields: objects.append(None))
+    if len(objects) > MAX_SCHEMA_OBJECTS:
+        raise ValueError(f"the schema has {len(objects):,} JSON objects, and the limit is {MAX_SCHEMA_OBJECTS}")
+    fields = json.loads(text)
     return f"%json {json.dumps(fields | {'x-guidance': _LAYOUT})}"
 
 
@@ -34,12 +40,13 @@ def for_schema(schema: Mapping[str, Any], lexicon: Lexicon) -> Grammar:
     return compile_grammar(f"start: {json_rule(schema)}", lexicon)
 
 
-def compile_grammar(lark: str, lexicon: Lexicon, after: Sequence[int] = ()) -> Grammar:
+@functools.lru_cache(maxsize=16)
+def compile_grammar(lark: str, lexicon: Lexicon, after: tuple[int, ...] = ()) -> Grammar:
     matcher = _llguidance().LLMatcher
     text = matcher.grammar_from_lark(lark)
     if problem := matcher.validate_grammar(text, _tokenizer(lexicon)):
         raise ValueError(f"the schema can't be used: {problem.splitlines()[0][:500]}")
-    return Grammar(text, tuple(after))
+    return Grammar(text, after)
 
 
 class Matcher:

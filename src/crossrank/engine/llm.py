@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import os
 import secrets
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
@@ -115,7 +116,7 @@ class LLM:
         """
         settings = self._settings(params, max_new_tokens, temperature, ignore_eos, top_p, seed)
         jobs = list(self._jobs(prompts, settings, raw, ChatOptions(tools, chat_template_kwargs)))
-        return list(self.internals.run(iter(jobs), on_text))
+        return list(self._outputs(iter(jobs), on_text))
 
     def stream(
         self,
@@ -137,7 +138,7 @@ class LLM:
         A bad prompt raises its error after the outputs of all those before it.
         """
         settings = self._settings(params, max_new_tokens, temperature, ignore_eos, top_p, seed)
-        return self.internals.run(self._jobs(prompts, settings, raw, ChatOptions(tools, chat_template_kwargs)), on_text)
+        return self._outputs(self._jobs(prompts, settings, raw, ChatOptions(tools, chat_template_kwargs)), on_text)
 
     def submit(
         self,
@@ -150,7 +151,7 @@ class LLM:
     ) -> Handle:
         """Start one request beside whatever is running, and return at once. A bad one raises here."""
         client = self.internals.client
-        ids = client.codec.encode(prompt, raw=raw, chat=ChatOptions(tools, chat_template_kwargs))
+        ids = self._encode(prompt, raw, ChatOptions(tools, chat_template_kwargs))
         job = client.make_job(ids, SamplingParams() if params is None else _checked(params))
         return client.submit([job], live=True, owner=self)[0]
 
@@ -163,6 +164,16 @@ class LLM:
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
+
+    def _outputs(self, jobs: Iterator[Job], on_text: Callable[[int, str], object] | None) -> Iterator[Output]:
+        """A generator, so that an unfinished stream keeps its LLM, and with it the ranks."""
+        yield from self.internals.run(jobs, on_text)
+
+    def _encode(self, prompt: Prompt, raw: bool, chat: ChatOptions) -> list[int]:
+        ids = self.internals.client.codec.encode(prompt, raw=raw, chat=chat)
+        for name in self.internals.client.codec.unused_variables(chat):
+            warnings.warn(f"the model's chat template doesn't use {name!r}, so it has no effect", stacklevel=3)
+        return ids
 
     def _settings(
         self, params: Params, max_new_tokens: int, temperature: float, ignore_eos: bool, top_p: float, seed: int | None
@@ -197,7 +208,7 @@ class LLM:
             try:
                 if (setting := next(settings.each, None)) is None:
                     raise ValueError("params has no entry for it")
-                job = client.make_job(client.codec.encode(prompt, raw=raw, chat=chat), *setting)
+                job = client.make_job(self._encode(prompt, raw, chat), *setting)
             except (TypeError, ValueError) as error:
                 raise (TypeError if isinstance(error, TypeError) else ValueError)(f"prompt {index}: {error}") from None
             yield job

@@ -11,6 +11,7 @@ from typing import Any
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
 MAX_SCHEMA_BYTES = 64 << 10
+_MOST_SEED_BITS = 2048
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class SamplingParams:
         for name in "ignore_eos", "skip_special_tokens":
             if getattr(self, name) not in (True, False):
                 raise TypeError(f"{name} must be true or false, not {brief(getattr(self, name))}")
+        if (values["seed"] or 0).bit_length() > _MOST_SEED_BITS:
+            raise ValueError(f"seed must have at most {_MOST_SEED_BITS} bits")
         if self.json_schema is not None and self.ignore_eos:
             raise ValueError("ignore_eos can't go with a JSON schema, since nothing may follow the finished value")
         vars(self).update(values)
@@ -104,7 +107,7 @@ def _number(name: str, value: Any, allowed: str, is_allowed: Callable[[Any], boo
 
 
 def _list(name: str, values: Any) -> Iterable[Any]:
-    if not isinstance(values, list | tuple | set | frozenset | range | None):
+    if not isinstance(values, list | tuple | set | frozenset | None):
         raise TypeError(f"{name} must be a list, not {brief(values)}")
     return values or ()
 

@@ -13,6 +13,7 @@ from crossrank.engine.request import Chunk, Request, Share, Step
 from crossrank.models.batch import Capacity
 
 _TOKENS_A_NEIGHBOUR = 16  # in choosing a server, each sequence that runs there weighs as much as these prompt tokens
+_MOST_DELAYS = 8  # steps for which a free seat may stay empty while requests wait
 
 
 class Server:
@@ -47,7 +48,7 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.servers = [Server(capacity) for _ in range(num_servers)]
         self.num_preemptions = 0
-        self._capacity = capacity
+        self._capacity, self._num_delays = capacity, 0
 
     def plan(self) -> Step | None:
         num_preemptions = self.num_preemptions
@@ -89,10 +90,11 @@ class Scheduler:
     def _admit(self) -> None:
         # A step with a prompt in it is slower for every sequence, so a full batch is refilled several at a time.
         num_free = sum(len(server.cache.seats) for server in self.servers)
-        if num_free < min(len(self.waiting), self._capacity.num_seats * len(self.servers) // 8):
-            return
-        while self.waiting and self._place(self.waiting[0]):
-            self.waiting.popleft()
+        too_few = num_free < min(len(self.waiting), self._capacity.num_seats * len(self.servers) // 8)
+        self._num_delays = self._num_delays + 1 if too_few and num_free else 0
+        if not too_few or self._num_delays > _MOST_DELAYS:
+            while self.waiting and self._place(self.waiting[0]):
+                self.waiting.popleft()
 
     def _place(self, request: Request) -> bool:
         """On the server that has the least to do for it. It waits a step for one that has its prefix but is busy."""

@@ -65,6 +65,11 @@ class Codec:
             raise ValueError(f"{self._folder} has no chat template, so it can't take messages")
         return self._tokenizer.get_chat_template(None, tools)
 
+    def unused_variables(self, chat: ChatOptions) -> list[str]:
+        """Those of `chat_template_kwargs` that the template never names."""
+        names = [name for name in chat.chat_template_kwargs or () if name != "continue_final_message"]
+        return [name for name in names if name not in self.chat_template(chat.tools)]
+
     @property
     def eos_ids(self) -> list[int]:
         known = self.has_tokenizer and self._tokenizer.eos_token_id is not None

@@ -16,8 +16,8 @@ from crossrank.server.tokens import Spellings
 
 def prepare(body: ChatBody, client: Client, spellings: Spellings) -> Order:
     codec, functions, is_forced = client.codec, _callable(body), body.tool_choice not in ("none", "auto")
-    shown = [_as_sent(tool) for tool in body.tools] if functions else None
-    ids = codec.encode(body.messages, chat=ChatOptions(shown, body.chat_template_kwargs))
+    shown = [tool.model_dump(exclude_unset=True) for tool in body.tools] if functions else None
+    ids = codec.encode(body.messages, chat=(options := ChatOptions(shown, body.chat_template_kwargs)))
     may_think = END_THINK in codec.chat_template(shown)
     is_thinking = may_think and codec.decode(ids[-16:]).rstrip().endswith(THINK)
 
@@ -30,7 +30,7 @@ def prepare(body: ChatBody, client: Client, spellings: Spellings) -> Order:
         if body.ignore_eos:
             raise ValueError("ignore_eos can't go with a response_format or a forced tool call")
         lark = "\n".join([f"start: {' | '.join(rules)}", *rules.values()])
-        grammar = compile_grammar(lark, client.lexicon, after=codec.tokenize(END_THINK) if is_thinking else ())
+        grammar = compile_grammar(lark, client.lexicon, tuple(codec.tokenize(END_THINK) if is_thinking else ()))
 
     if body.top_logprobs and not body.logprobs:
         raise ValueError("top_logprobs needs logprobs to be true")
@@ -43,7 +43,7 @@ def prepare(body: ChatBody, client: Client, spellings: Spellings) -> Order:
     )
     jobs = samples(client.make_job(ids, params, grammar=grammar), body.n)
     choices = [_Choice(Answer(may_think, is_thinking, functions), several, spellings) for _ in jobs]
-    ignored = body.ignored()
+    ignored = body.ignored() + [f"chat_template_kwargs.{name}" for name in codec.unused_variables(options)]
     if "calls" not in rules and any(function.strict for function in functions.values()):
         ignored.append("tools.function.strict")
     if is_forced and schema is not None:
@@ -63,10 +63,6 @@ def _callable(body: ChatBody) -> dict[str, Function]:
     if body.tool_choice == "required" and not functions:
         raise ValueError('a tool_choice of "required" needs tools')
     return {} if body.tool_choice == "none" else functions
-
-
-def _as_sent(tool: Tool) -> dict[str, Any]:
-    return tool.model_dump(exclude_unset=True)
 
 
 class _Choice:
