@@ -8,7 +8,6 @@ import pytest
 
 from crossrank.engine import SamplingParams, core
 from crossrank.engine.request import Job
-from crossrank.engine.runner import Result
 from crossrank.models.batch import Capacity
 
 STOP, PAGE = 0, 4
@@ -53,7 +52,7 @@ class PretendedRunner:
         results = []
         for (_, states, last_tokens), (chunks, *_) in zip(self.servers, step.shares, strict=True):
             last_tokens.update({c.seat: next_token(states[c.seat]) for c in chunks if c.samples})
-            results.append([Result(last_tokens[c.seat] if c.samples else None, None, [*c.scored]) for c in chunks])
+            results.append([(last_tokens[c.seat] if c.samples else None, None, [*c.scored]) for c in chunks])
         return lambda: results
 
 
@@ -87,7 +86,7 @@ def test_random_arrivals_cancellations_and_preemptions(num_servers, runs_ahead, 
         for _ in range(rng.choice([0, 0, 0, 0, 0, 1, 3]) * (len(jobs) < 400)):
             prompt = rng.choice(texts[-8:])[: rng.randint(1, 40)] + rng.choices([1, 2], k=rng.randint(0, 12))
             params = SamplingParams(prompt_logprobs=0 if rng.random() < 0.2 else None)
-            jobs.append(Job(prompt, params, rng.randint(0, 25), frozenset([STOP])))
+            jobs.append(Job(prompt, params, rng.randint(0, 25), frozenset([STOP]), live=rng.random() < 0.5))
             engine.add(len(jobs) - 1, jobs[-1])
             texts.append(prompt + alone(prompt, jobs[-1].max_new_tokens))
         if jobs and rng.random() < 0.15:
@@ -97,7 +96,7 @@ def test_random_arrivals_cancellations_and_preemptions(num_servers, runs_ahead, 
             updates.setdefault(update.id, []).append(update)
     for id, job in enumerate(jobs):
         own, expected = updates.get(id, []), alone(job.prompt, job.max_new_tokens)
-        tokens = [update.token for update in own if update.token is not None]
+        tokens = [token for update in own for token in update.tokens]
         assert tokens == (expected[: len(tokens)] if id in cancelled else expected)
         if id not in cancelled:
             assert own[-1].finish_reason == ("stop" if STOP in tokens else "length")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from crossrank.engine import memory
-from crossrank.engine.request import Chunk, Job, Request, Step, Update
+from crossrank.engine.request import Job, Request, Score, Step, Update
 from crossrank.engine.runner import Result, Runner
 from crossrank.engine.scheduler import Scheduler
 from crossrank.engine.setup import Limits, Setup
@@ -77,31 +77,29 @@ class Core:
         (step, wait), self._queued = self._queued, None
         updates, num_prefilled, num_decoded = [], 0, 0
         for share, results in zip(step.shares, wait(), strict=True):
-            for chunk, result in zip(share.chunks, results, strict=True):
-                if not chunk.request.finish_reason:
+            for chunk, (token, score, prompt_scores) in zip(share.chunks, results, strict=True):
+                if not (request := chunk.request).finish_reason:
                     num_prefilled += 0 if chunk.decodes else chunk.stop - chunk.start
                     num_decoded += chunk.decodes
-                    if chunk.samples or chunk.scored:
-                        updates.append(self._advance(chunk, result))
+                    request.prompt_scores += prompt_scores
+                    if token is not None:
+                        self._advance(request, token, score)
+                        if request.job.live or request.finish_reason or not request.num_reported:
+                            updates.append(request.take_update())
         start, self._clock = self._clock, time.perf_counter()
         self._usage = self._usage.after_step(num_prefilled, num_decoded, self._clock - start)
         return updates
 
-    def _advance(self, chunk: Chunk, result: Result) -> Update:
-        request, token = chunk.request, result.token
-        if token is not None and (token < 0 or request.job.max_new_tokens == 0):
-            self._finish(request, "error" if token < 0 else "length")
-            token = None
-        elif token is not None:
-            request.tokens.append(token)
-            if token in request.job.stop_ids:
-                self._finish(request, "stop")
-            elif request.num_new == request.job.max_new_tokens:
-                self._finish(request, "length")
-        urgent = request.job.live or request.num_new == 1 or request.finish_reason is not None
-        return Update(
-            request.id, token, result.score, result.prompt_scores, request.num_cached, request.finish_reason, urgent
-        )
+    def _advance(self, request: Request, token: int, score: Score | None) -> None:
+        if token < 0 or request.job.max_new_tokens == 0:
+            return self._finish(request, "error" if token < 0 else "length")
+        request.tokens.append(token)
+        if score:
+            request.scores.append(score)
+        if token in request.job.stop_ids:
+            self._finish(request, "stop")
+        elif len(request.tokens) > request.max_fed:
+            self._finish(request, "length")
 
     def _finish(self, request: Request, reason: str) -> None:
         request.finish_reason = reason

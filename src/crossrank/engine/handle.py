@@ -99,14 +99,13 @@ class Handle:
                 return
             self._num_cached = update.num_cached
             self._prompt_logprobs += [Logprob(*score) for score in update.prompt_scores]
-            if update.token is not None:
-                self._logprobs += [Logprob(*update.score)] if update.score else []
-                self._tokens.append(update.token)
-                if self._stop_finder and update.finish_reason != "stop":
-                    self._stop_finder.add([update.token])
-                    if self._stop_finder.stopped:
-                        self._source.cancel(self._id)
-                        self._end("stop")
+            self._logprobs += [Logprob(*score) for score in update.scores]
+            self._tokens += update.tokens
+            if self._stop_finder and update.finish_reason != "stop":
+                self._stop_finder.add(update.tokens)
+                if self._stop_finder.stopped:
+                    self._source.cancel(self._id)
+                    self._end("stop")
             if update.finish_reason == "error":
                 too_hard = "; or else the schema has grown too complex to follow" if self._job.grammar else ""
                 self._end(ValueError(_NO_TOKEN + too_hard))

@@ -13,7 +13,9 @@ from crossrank.engine.stats import Stats
 from crossrank.launch import pool_rank
 from crossrank.runtime.group import Group
 
-_REPORT_SECONDS = 0.25  # how long tokens that nobody waits for may gather; waking the caller takes a core from a rank
+_REPORT_SECONDS = 0.25  # between reports that have only statistics: waking the caller takes a core from a rank
+# Agreeing on the news is an exchange among the ranks, so very quick steps run several at a time.
+_NEWS_SECONDS, _MOST_STEPS = 0.005, 16
 
 
 class Add(NamedTuple):
@@ -59,16 +61,22 @@ def serve(group: Group) -> None:
     core: Core = group.internals.state["core"]
     emit = pool_rank.emit if group.rank == 0 else lambda event: None
     emit(None)
-    updates: list[Update] = []
-    reported = 0.0
-    while None not in (news := _next_news(group, wait=not core.busy)):
+    reported, num_steps = 0.0, 1
+    while True:
+        news, num_steps = _agree(group, num_steps, wait=not core.busy)
+        if None in news:
+            return
         apply(core, news)
         for call in (item for item in news if isinstance(item, Call)):
             emit([call.function(group, core, *call.args)])
-        updates += (latest := core.step())
-        if any(update.urgent for update in latest) or not core.busy or time.monotonic() > reported + _REPORT_SECONDS:
-            emit(Report(updates, core.stats()))
-            updates, reported = [], time.monotonic()
+        start = time.monotonic()
+        for _ in range(num_steps):
+            if (updates := core.step()) or not core.busy or time.monotonic() > reported + _REPORT_SECONDS:
+                emit(Report(updates, core.stats()))
+                reported = time.monotonic()
+            if not core.busy:
+                break
+        num_steps = max(1, min(int(num_steps * _NEWS_SECONDS / (time.monotonic() - start + 1e-9)), _MOST_STEPS))
 
 
 def apply(core: Core, news: Iterable[News]) -> None:
@@ -79,13 +87,16 @@ def apply(core: Core, news: Iterable[News]) -> None:
             core.cancel(item.id)
 
 
-def _next_news(group: Group, wait: bool) -> list[News]:
-    """Collective. Every rank is sent the same messages, and takes as many as have reached rank 0."""
+def _agree(group: Group, num_steps: int, wait: bool) -> tuple[list[News], int]:
+    """Collective: the news, and how many steps to run before asking again. Rank 0 decides both.
+
+    Every rank is sent the same messages, and takes as many as have reached rank 0.
+    """
     if wait:
         pool_rank.has_post(None)
     messages: list[list[News]] = []
     while group.rank == 0 and len(messages) < 64 and pool_rank.has_post(0):
         messages.append(pool_rank.take_post())
-    count = exchange_on_host(group, len(messages))[0]
+    count, num_steps = divmod(exchange_on_host(group, len(messages) << 8 | num_steps)[0], 1 << 8)
     messages += [pool_rank.take_post() for _ in range(count - len(messages))]
-    return [item for message in messages for item in message]
+    return [item for message in messages for item in message], 1 if count else num_steps

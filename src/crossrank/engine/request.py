@@ -28,15 +28,14 @@ class Job(NamedTuple):
 
 
 class Update(NamedTuple):
-    """What one step did for one request."""
+    """What is new for one request. Unless its job is live, there is one for its first token and one for the rest."""
 
     id: int
-    token: int | None
-    score: Score | None
+    tokens: list[int]
+    scores: list[Score]
     prompt_scores: list[Score]
     num_cached: int
     finish_reason: str | None  # "error" if no token could be chosen
-    urgent: bool  # whether the caller should hear of it at once
 
 
 @dataclass(eq=False)
@@ -44,9 +43,13 @@ class Request:
     id: int
     job: Job
     tokens: list[int] = field(init=False)  # the prompt, and the new tokens that the host has read
+    max_fed: int = field(init=False)  # the last new token is never fed back
     finish_reason: str | None = None
     num_cached: int = 0  # of the prompt, when it first joined
     num_scored: int = 0  # positions whose logits have scored the prompt's next token
+    num_reported: int = 0  # of its new tokens
+    scores: list[Score] = field(default_factory=list)  # not yet reported, like the next
+    prompt_scores: list[Score] = field(default_factory=list)
 
     server: int | None = None  # chosen when it first joins
     keys: list[bytes] = field(default_factory=list)  # of its full pages
@@ -58,15 +61,13 @@ class Request:
 
     def __post_init__(self) -> None:
         self.tokens = list(self.job.prompt)
+        self.max_fed = len(self.tokens) + max(self.job.max_new_tokens - 1, 0)
 
-    @property
-    def max_fed(self) -> int:
-        """The last new token is never fed back."""
-        return len(self.job.prompt) + max(self.job.max_new_tokens - 1, 0)
-
-    @property
-    def num_new(self) -> int:
-        return len(self.tokens) - len(self.job.prompt)
+    def take_update(self) -> Update:
+        tokens = self.tokens[len(self.job.prompt) + self.num_reported :]
+        update = Update(self.id, tokens, self.scores, self.prompt_scores, self.num_cached, self.finish_reason)
+        self.num_reported, self.scores, self.prompt_scores = self.num_reported + len(tokens), [], []
+        return update
 
     @property
     def unscored(self) -> range:

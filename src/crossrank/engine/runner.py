@@ -27,12 +27,7 @@ class Forward(NamedTuple):
     prompt_scores: Sequence[Tensor] = ()
 
 
-class Result(NamedTuple):
-    """Of one chunk."""
-
-    token: int | None
-    score: Score | None
-    prompt_scores: list[Score]
+Result = tuple[int | None, Score | None, Sequence[Score]]  # of a chunk: its token, that one's score, and its prompt's
 
 
 class Runner:
@@ -51,7 +46,7 @@ class Runner:
         """Queue the model's part of a step. An idle server takes part with no tokens."""
         chunks, restores, saves = step.shares[self._server]
         self._storage.copy_states(restores)
-        if any(chunk.scored for chunk in chunks):
+        if step.prefill and any(chunk.scored for chunk in chunks):
             inputs = self._inputs.for_prefill(chunks, None)
             hidden, count = self._hidden(inputs), len(inputs.sample_seats)
             prompt_scores = scoring.score_prompts(self.model.vocabulary, hidden[count:], chunks, scoring.width(step))
@@ -93,13 +88,13 @@ class Runner:
     def _results(self, step: Step, wait: Callable[[], list[Tensor]]) -> list[list[Result]]:
         tokens, *tables = wait()
         self._group.check()
-        results = []
+        results: list[list[Result]] = []
         for server, (share, by_seat) in enumerate(zip(step.shares, tokens.tolist(), strict=True)):
             chosen = [by_seat[chunk.seat] if chunk.samples else None for chunk in share.chunks]
             if tables:
-                results.append(list(map(Result, chosen, *scoring.read(tables[0][server], share.chunks, chosen))))
+                results.append(list(zip(chosen, *scoring.read(tables[0][server], share.chunks, chosen), strict=True)))
             else:
-                results.append([Result(token, None, []) for token in chosen])
+                results.append([(token, None, ()) for token in chosen])
         return results
 
     def _logits(self, inputs: StepInputs) -> Tensor:

@@ -14,6 +14,7 @@ from crossrank.models.batch import Capacity
 
 _TOKENS_A_NEIGHBOUR = 16  # in choosing a server, each sequence that runs there weighs as much as these prompt tokens
 _MOST_DELAYS = 8  # steps for which a free seat may stay empty while requests wait
+_NOTHING = range(0)
 
 
 class Server:
@@ -27,7 +28,7 @@ class Server:
     def feed(self, request: Request) -> None:
         """Plan the request's next chunk, for which it has the pages."""
         start, decodes = request.num_fed, request.num_fed >= request.num_known
-        stop, scored = start + 1, range(0)
+        stop, scored = start + 1, _NOTHING
         if not decodes:
             stop = self.cache.chunk_end(request, min(request.num_known, start + self.room))
             self.room -= stop - start
@@ -36,7 +37,8 @@ class Server:
         if stop > start:
             samples, request.num_fed = stop >= request.num_known, stop
             self.chunks.append(Chunk(request, start, stop, request.seat, request.pages, decodes, samples, scored))
-            self.cache.note_fed(request)
+            if self.cache.reuses:
+                self.cache.note_fed(request)
 
     def release(self, request: Request) -> None:
         self.running.remove(request)
@@ -55,7 +57,7 @@ class Scheduler:
         for server in self.servers:
             self._continue(server)
         # A request that has just been preempted may have a token on its way, and there is no room anyway.
-        if self.num_preemptions == num_preemptions:
+        if self.waiting and self.num_preemptions == num_preemptions:
             self._admit()
         if not any(server.chunks for server in self.servers):
             return None
@@ -73,7 +75,7 @@ class Scheduler:
         for request in list(server.running):
             if request.num_fed == request.max_fed:
                 server.release(request)
-            else:
+            elif server.cache.reuses:
                 server.cache.publish(request)
         for request in list(server.running):
             while request.seat >= 0 and not server.cache.grow(request):

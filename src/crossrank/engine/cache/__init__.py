@@ -20,7 +20,7 @@ class Cache:
     def __init__(self, capacity: Capacity) -> None:
         self.pages = Pages(capacity.num_pages)
         self.seats = list(reversed(range(capacity.num_seats)))  # the free ones
-        self._page_size, self._reuses = capacity.page_size, capacity.prefix_cache
+        self._page_size, self.reuses = capacity.page_size, capacity.prefix_cache
         self._snapshots = Snapshots(capacity.num_seats, capacity.num_snapshots) if capacity.num_snapshots else None
         self._num_published: dict[Request, int] = {}
         self._landmarks: dict[Request, tuple[int, int]] = {}  # the positions at which a prefill takes snapshots
@@ -65,15 +65,14 @@ class Cache:
 
     def note_fed(self, request: Request) -> None:
         """The step being planned feeds the request up to `num_fed`."""
-        if self._reuses:
-            if self._snapshots and request.num_fed % self._page_size == 0:
-                self._snapshots.save(request, lasting=request.num_fed in self._landmarks[request])
-            self.publish(request)
+        if self._snapshots and request.num_fed % self._page_size == 0:
+            self._snapshots.save(request, lasting=request.num_fed in self._landmarks[request])
+        self.publish(request)
 
     def publish(self, request: Request) -> None:
         """Offer its full pages to others. A decoded token is known only a step after it was planned."""
         count = min(request.num_fed, len(request.tokens)) // self._page_size
-        if self._reuses and count > self._num_published[request]:
+        if self.reuses and count > self._num_published[request]:
             keys = self._keys(request, count)
             for index in range(self._num_published[request], count):
                 self.pages.name(request.pages[index], keys[index])
@@ -97,7 +96,7 @@ class Cache:
 
     def _match(self, request: Request) -> tuple[list[int], int]:
         """The pages that hold the request's first tokens, and how many of them it can start after."""
-        if not self._reuses:
+        if not self.reuses:
             return [], 0
         # The last token is always computed, for its logits, and so is whatever must still be scored.
         most = (request.unscored.start if request.unscored else len(request.tokens) - 1) // self._page_size
