@@ -1,0 +1,102 @@
+"""What a rank that the LLM started does: take the caller's news, step, and report."""
+
+import signal
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from crossrank.engine.core import Core
+from crossrank.engine.exchange import exchange_on_host
+from crossrank.engine.request import Job, Update
+from crossrank.engine.setup import Limits, Setup
+from crossrank.engine.stats import Stats
+from crossrank.launch import pool_rank
+from crossrank.runtime.group import Group
+
+_REPORT_SECONDS = 0.25  # between reports that have only statistics: waking the caller takes a core from a rank
+# Agreeing on the news is an exchange among the ranks, so very quick steps run several at a time.
+_NEWS_SECONDS, _MOST_STEPS = 0.005, 16
+
+
+class Add(NamedTuple):
+    id: int
+    job: Job
+
+
+class Cancel(NamedTuple):
+    id: int
+
+
+class Call(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+News = Add | Cancel | Call | None  # None ends the loop
+
+
+class Report(NamedTuple):
+    updates: list[Update]
+    stats: Stats
+
+
+class Loaded(NamedTuple):
+    context: int  # the longest sequence that fits
+    max_running: int
+    stats: Stats
+
+    @staticmethod
+    def of(core: Core) -> "Loaded":
+        return Loaded(core.capacity.context, core.capacity.num_seats * core.runner.num_servers, core.stats())
+
+
+def load(group: Group, setup: Setup, limits: Limits, reports: bool) -> Loaded:
+    core = Core(group, setup, limits, pool_rank.emit if reports and group.rank == 0 else None)
+    group.internals.state["core"] = core
+    return Loaded.of(core)
+
+
+def serve(group: Group) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a Ctrl-C is the caller's, who cancels its requests or closes
+    core: Core = group.internals.state["core"]
+    emit = pool_rank.emit if group.rank == 0 else lambda event: None
+    emit(None)
+    reported, num_steps = 0.0, 1
+    while True:
+        news, num_steps = _agree(group, num_steps, wait=not core.busy)
+        if None in news:
+            return
+        apply(core, news)
+        for call in (item for item in news if isinstance(item, Call)):
+            emit([call.function(group, core, *call.args)])
+        start = time.monotonic()
+        for _ in range(num_steps):
+            if (updates := core.step()) or not core.busy or time.monotonic() > reported + _REPORT_SECONDS:
+                emit(Report(updates, core.stats()))
+                reported = time.monotonic()
+            if not core.busy:
+                break
+        num_steps = max(1, min(int(num_steps * _NEWS_SECONDS / (time.monotonic() - start + 1e-9)), _MOST_STEPS))
+
+
+def apply(core: Core, news: Iterable[News]) -> None:
+    for item in news:
+        if isinstance(item, Add):
+            core.add(*item)
+        elif isinstance(item, Cancel):
+            core.cancel(item.id)
+
+
+def _agree(group: Group, num_steps: int, wait: bool) -> tuple[list[News], int]:
+    """Collective: the news, and how many steps to run before asking again. Rank 0 decides both.
+
+    Every rank is sent the same messages, and takes as many as have reached rank 0.
+    """
+    if wait:
+        pool_rank.has_post(None)
+    messages: list[list[News]] = []
+    while group.rank == 0 and len(messages) < 64 and pool_rank.has_post(0):
+        messages.append(pool_rank.take_post())
+    count, num_steps = divmod(exchange_on_host(group, len(messages) << 8 | num_steps)[0], 1 << 8)
+    messages += [pool_rank.take_post() for _ in range(count - len(messages))]
+    return [item for message in messages for item in message], 1 if count else num_steps
