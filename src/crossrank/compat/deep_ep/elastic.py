@@ -8,13 +8,13 @@ from torch import Tensor
 
 from crossrank.checks import check, check_count
 from crossrank.collectives import barrier
-from crossrank.runtime.memory.bare import current_device
 from crossrank.compat.deep_ep import _common
 from crossrank.compat.deep_ep._common import Bias, Event, Tokens, aligned
 from crossrank.compat.deep_ep._expansion import Expansion
 from crossrank.compat.deep_ep.utils import EventHandle, EventOverlap
 from crossrank.ep import buffer_bytes
 from crossrank.ep.slot_order import Route
+from crossrank.runtime.memory.bare import current_device
 from crossrank.toolchain.cuda.cards import limits_of
 
 __all__ = ["EPHandle", "ElasticBuffer"]

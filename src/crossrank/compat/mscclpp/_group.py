@@ -8,10 +8,10 @@ from typing import Any
 import torch.distributed as dist
 
 from crossrank import collectives
-from crossrank.runtime.memory.bare import current_device
 from crossrank.runtime.connect import rendezvous
 from crossrank.runtime.connect.mpi import join_communicator
 from crossrank.runtime.group import Group, check_settings, form
+from crossrank.runtime.memory.bare import current_device
 
 _TIMEOUT = 600.0
 _dropped: list[Group] = []

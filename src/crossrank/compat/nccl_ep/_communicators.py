@@ -6,10 +6,10 @@ import socket
 
 import torch.distributed as dist
 
-from crossrank.runtime.memory.bare import current_device
 from crossrank.compat.nccl_ep._types import ncclUniqueId
 from crossrank.runtime.connect import addresses, rendezvous
 from crossrank.runtime.group import Group, check_settings, form
+from crossrank.runtime.memory.bare import current_device
 
 _TIMEOUT = 600.0
 _servers: dict[str, dist.Store] = {}  # by job, in the process that made the id

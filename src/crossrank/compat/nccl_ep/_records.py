@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from crossrank.checks import check_memory
-from crossrank.runtime.memory.bare import bytes_at, current_device
 from crossrank.compat.nccl_ep import _types
 from crossrank.compat.nccl_ep.core import NcclDataType
+from crossrank.runtime.memory.bare import bytes_at, current_device
 
 AllocFn = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_void_p), ctypes.c_size_t, ctypes.c_void_p)
 FreeFn = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
