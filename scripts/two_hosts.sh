@@ -1,7 +1,7 @@
 #!/bin/bash
 # Runs torchrun on two hosts of two ranks each, which are network namespaces joined by a veth pair. Needs root.
 #
-#     scripts/two_hosts.sh scripts/compare_with_gloo.py
+#     scripts/two_hosts.sh -m crossrank perf all_reduce
 #     scripts/two_hosts.sh -m crossrank generate MODEL --prompt "Hello"
 set -eu
 trap 'ip netns delete "crossrank-$$-0"; ip netns delete "crossrank-$$-1"' EXIT

@@ -2,6 +2,7 @@
 
 import ctypes
 import datetime
+import os
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import numba
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint
 import triton
 import triton.language as tl
 from support.backends import only_triton
@@ -60,7 +62,42 @@ def test_torch_links_its_threads_and_takes_options_for_its_backends():
     assert (options._threads, options._timeout) == (1, timeout)
     assert hasattr(dist.ProcessGroupGloo, "_start_coalescing") and hasattr(dist.ProcessGroupGloo, "_end_coalescing")
     if dist.is_nccl_available():
-        assert torch_private.nccl_options(timeout)._timeout == timeout
+        assert torch_private.nccl_options(timeout)._timeout == timeout and hasattr(dist.ProcessGroupNCCL, "_comm_ptr")
+
+
+def test_torch_says_when_it_profiles():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert torch_private.is_profiling()
+    assert not torch_private.is_profiling()
+
+
+def test_torch_dynamo_calls_a_marked_function_instead_of_tracing_it():
+    untraceable = torch_private.called_while_tracing(lambda: len(os.getcwd()))
+    assert torch.compile(lambda x: x + untraceable(), backend="eager", fullgraph=True)(torch.zeros(())) == untraceable()
+
+
+def test_torch_shows_which_of_its_functions_is_calling():
+    seen = {}
+
+    def create(store, rank, size, timeout):
+        seen["backends"] = torch_private.backends_being_created()
+        return dist.ProcessGroupGloo(store, rank, size)
+
+    class Model(torch.nn.Linear):
+        def named_parameters(self, *args, **kwargs):
+            seen["ddp"] = seen.get("ddp") or torch_private.ddp_being_built()
+            return super().named_parameters(*args, **kwargs)
+
+    dist.Backend.register_backend("probe", create, devices=["cpu"])
+    dist.init_process_group("cpu:probe", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        torch_private.hide_from_ddp(model := Model(1, 1), ["bias"])
+        ddp = torch.nn.parallel.DistributedDataParallel(model)
+    finally:
+        dist.destroy_process_group()
+    assert seen == {"backends": {"cpu": "probe"}, "ddp": ddp} and "bias" in ddp.parameters_to_ignore
+    assert torch_private.backends_being_created() == {} and torch_private.ddp_being_built() is None
+    assert dist.checkpoint.default_planner.create_default_local_load_plan
 
 
 def test_torch_has_the_peers_that_the_benchmarks_use():
@@ -97,6 +134,11 @@ def test_numba_gives_a_functions_address_and_the_processors_features():
     address = numba_private.address_of(dispatcher, (numba.int64, numba.int64), as_c_function=True)
     assert ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(address)(1, 2) == 3
     assert numba_private.cpu_features() & {"+sse2", "+neon"}
+
+
+def test_triton_takes_a_cache_manager():
+    triton_private.set_default_cache_manager(triton_private.FileCacheManager)
+    assert type(triton.runtime.cache.get_cache_manager("00")) is triton.knobs.cache.manager_class
 
 
 def test_tritons_interpreter_takes_scalars_of_a_given_type():

@@ -74,13 +74,16 @@ class Transfer:
 Call = AllReduce | Exchange | Transfer
 
 
-def on_addresses(run: Callable[[int, int], None]) -> Plan:
-    """A plan that needs only its tensors' addresses, and that offers `at_addresses` to callers who have those."""
+def on_addresses(run: Callable[[int, int], None], bind: Callable[[int, int], Callable[[], None]] | None = None) -> Plan:
+    """A plan that needs only its tensors' addresses, and that offers `at_addresses` to callers who have those.
+
+    `bind` prepares a run at two addresses, for a caller that will use them again and again.
+    """
 
     def plan(x: torch.Tensor, out: torch.Tensor) -> None:
         run(x.data_ptr(), out.data_ptr())
 
-    vars(plan)["at_addresses"] = run
+    vars(plan).update(at_addresses=run, bind=bind)
     return plan
 
 

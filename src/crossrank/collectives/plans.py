@@ -23,7 +23,8 @@ def prepare(group: Group, key: Hashable, call: Call) -> Plan:
 
     guarded: Plan = in_turn(plan)
     if start := getattr(plan, "at_addresses", None):
-        vars(guarded).update(at_addresses=in_turn(start), out_of_turn=start)
+        bind = getattr(plan, "bind", None) or functools.partial(functools.partial, start)
+        vars(guarded).update(at_addresses=in_turn(start), bind_out_of_turn=bind)
     internals.keep_plan(key, guarded)
     return guarded
 

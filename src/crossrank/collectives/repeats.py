@@ -6,7 +6,6 @@ Repeats are kept among the group's plans, and are dropped with them. The latest 
 addresses alone is also the turn's `shortcut`: its guard, a start for each known address, its plan and its options.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -52,18 +51,18 @@ def run(
     alike = torch_private.guard_like(*used)
     before, after = -dst.nbytes, src.nbytes
     sources, targets = Addresses(), Addresses()
-    start, out_of_turn = getattr(plan, "at_addresses", None), getattr(plan, "out_of_turn", None)
+    start, bind = getattr(plan, "at_addresses", None), getattr(plan, "bind_out_of_turn", None)
     starts: dict[int, Callable[[], None]] = {}
     shortcut = (alike, starts, plan, *options[1:]) if start and options[0] == "all_reduce" else None
 
     def in_place(x: Any, out: Any) -> bool:
         if not (x is out and alike(x) and (x.data_ptr() in sources or sources.admit(x))):
             return False
-        if shortcut and out_of_turn and not internals.turn.queue:
+        if shortcut and bind and not internals.turn.queue:
             if (address := x.data_ptr()) not in starts:
                 if len(starts) >= len(sources):  # which has been cleared
                     starts.clear()
-                starts[address] = functools.partial(out_of_turn, address, address)
+                starts[address] = bind(address, address)
             internals.turn.shortcut = shortcut
         plan(x, x)
         return True

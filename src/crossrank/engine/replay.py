@@ -22,7 +22,7 @@ class Replayer:
     """
 
     def __init__(self, group: Group, capacity: Capacity) -> None:
-        # Calls over the network wait on the host, and Triton's interpreter leaves nothing on a tape.
+        # A graph can't hold Gloo's calls, and Triton's interpreter leaves nothing on a tape.
         self._enabled = group.internals.capturable and not target.triton_on_cpu
         self._device, self._on_gpu = group.device, group.device.type == "cuda"
         self._pads = self._on_gpu and group.internals.capturable or target.triton_on_cpu

@@ -1,5 +1,6 @@
 """Carries out the scheduler's steps on one rank. Sampled tokens stay on the device as the next step's inputs."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from crossrank.engine.cache.storage import Storage
 from crossrank.engine.grammar import Lexicon
 from crossrank.engine.inputs import Inputs, StepInputs
 from crossrank.engine.replay import Replayer
-from crossrank.engine.request import Score, Step
+from crossrank.engine.request import Chunk, Score, Step
 from crossrank.engine.sampler import Sampler
 from crossrank.engine.transfers import download
 from crossrank.models.batch import Capacity
@@ -32,7 +33,9 @@ Result = tuple[int | None, Score | None, Sequence[Score]]  # of a chunk: its tok
 
 class Runner:
     def __init__(self, model: Decoder, group: Group, capacity: Capacity, lexicon: Lexicon) -> None:
-        model.prepare(capacity, group.device)
+        exchanges = model.prepare(capacity, group.device)
+        # Between hosts GPUs pad their batches to one size, which every rank can read from the step.
+        self._padding = exchanges if group.internals.network and group.device.type == "cuda" else []
         self.model, self.replayer = model, Replayer(group, capacity)
         self.sampler = Sampler(model.vocabulary.logit_scale, lexicon)
         self.num_servers = group.size // model.shard.num_parts
@@ -44,6 +47,22 @@ class Runner:
 
     def forward(self, step: Step) -> Forward:
         """Queue the model's part of a step. An idle server takes part with no tokens."""
+        if not self._padding:
+            return self._forward(step, None)
+        limit = max(self._most_tokens(share.chunks, step.prefill) for share in step.shares)
+        with contextlib.ExitStack() as stack:
+            for exchange in self._padding:
+                stack.enter_context(exchange.batches_up_to(limit))
+            return self._forward(step, limit)
+
+    def _most_tokens(self, chunks: Sequence[Chunk], prefill: bool) -> int:
+        if not prefill:
+            return self.replayer.decode_size(len(chunks))
+        num_tokens = sum(chunk.stop - chunk.start for chunk in chunks)
+        padded = self.replayer.prefill_size(num_tokens, len(chunks))
+        return padded[0] if padded else num_tokens
+
+    def _forward(self, step: Step, limit: int | None) -> Forward:
         chunks, restores, saves = step.shares[self._server]
         self._storage.copy_states(restores)
         if step.prefill and any(chunk.scored for chunk in chunks):
@@ -60,7 +79,7 @@ class Runner:
                 size = self.replayer.decode_size(len(chunks))
                 inputs = self._inputs.for_decode(chunks, size)
             run = functools.partial(self._logits, inputs)
-            logits = run() if size is None else self.replayer.run(size, run)
+            logits = run() if size is None else self.replayer.run((size, limit), run)
             forward = Forward(logits[: len(inputs.sample_seats)], inputs)
         self._storage.copy_states(saves)
         return forward

@@ -71,7 +71,10 @@ def _by_packets(island: Island, call: AllReduce, algorithm: str) -> Plan:
         with link.health.guard(call.text):
             run(src, dst)
 
-    return on_addresses(run if len(chunks) == 1 else guarded)
+    def bind(src: int, dst: int) -> Callable[[], None]:
+        return link.bound(launch((src | dst | nbytes) & 15), signature, src, dst, nbytes, *rest)
+
+    return on_addresses(run, bind) if len(chunks) == 1 else on_addresses(guarded)
 
 
 def prepare_exchange(island: Island, call: Exchange) -> Plan:

@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from crossrank.ep import ExpertParallel
 from crossrank.models.batch import Batch, CacheSpec, Capacity
 from crossrank.models.layers.attention import Attention
 from crossrank.models.layers.mlp import Mlp, connect_experts
@@ -43,12 +44,12 @@ class Decoder:
     def cache_specs(self) -> list[CacheSpec]:
         return [layer.mixer.cache_spec for layer in self.layers]
 
-    def prepare(self, capacity: Capacity, device: torch.device) -> None:
-        """Collective: make the rotary table, and in data mode the buffers for dispatch."""
+    def prepare(self, capacity: Capacity, device: torch.device) -> list[ExpertParallel]:
+        """Collective: make the rotary table, and in data mode the exchanges for dispatch, which it returns."""
         for layer in self.layers:
             if isinstance(layer.mixer, Attention):
                 layer.mixer.rotary.extend(capacity.context, device)
-        connect_experts([layer.mlp for layer in self.layers], self.shard, capacity)
+        return connect_experts([layer.mlp for layer in self.layers], self.shard, capacity)
 
     def __call__(self, tokens: Tensor, batch: Batch, caches: Sequence[tuple[Tensor, ...]]) -> Tensor:
         """The hidden states of the batch's outputs, for `vocabulary.logits`."""

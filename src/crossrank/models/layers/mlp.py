@@ -59,7 +59,7 @@ class DispatchedExperts:
         return (self._decode if batch.starts is None else self._prefill)(x)
 
 
-def connect_experts(mlps: list[Mlp], shard: Shard, capacity: Capacity) -> None:
+def connect_experts(mlps: list[Mlp], shard: Shard, capacity: Capacity) -> list[ExpertParallel]:
     """Collective: all layers share one low-latency exchange for decode, and one high-throughput one for prefill."""
     if layers := [mlp for mlp in mlps if isinstance(mlp, DispatchedExperts)]:
         gate, num_experts, top_k = layers[0].gate, layers[0].num_experts, layers[0].top_k
@@ -76,6 +76,8 @@ def connect_experts(mlps: list[Mlp], shard: Shard, capacity: Capacity) -> None:
         prefill = exchange(shard.peers, max_tokens=capacity.step_tokens, mode="high_throughput", reserve_views=False)
         for layer in layers:
             layer.connect(decode, prefill)
+        return [decode, prefill]
+    return []
 
 
 def load_dense(config: Config, weights: Weights, shard: Shard, name: str) -> Mlp:

@@ -102,6 +102,18 @@ class CudaLink:
         if self.noted is not None:
             self.noted.append((launch, signature, *arguments))
 
+    def bound(self, launch: Launch, signature: int, *arguments: Any) -> Callable[[], None]:
+        """`run` with these arguments, which are packed only once."""
+        start, block, index = launch.bind((self.arguments, signature, *arguments), ()), self._block, self._index
+
+        def run() -> None:
+            if block.words[status.ABORT] or index is None or current_device() != index:
+                self.run(launch, signature, *arguments)
+            else:
+                start(self.order.next(), ())
+
+        return run
+
     def noting(self, function: Callable[..., Result], *arguments: Any) -> tuple[Result, list[tuple[Any, ...]]]:
         """A function's result, and the calls of `run` that it made."""
         launches: list[tuple[Any, ...]] = []
