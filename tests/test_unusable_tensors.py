@@ -207,7 +207,7 @@ def test_a_compiled_kernel_checks_the_real_tensor():
     torch.compiler.reset()
     compiled = torch.compile(k.act_and_mul, fullgraph=True, backend="eager")
     compiled(torch.ones(2, 32))
-    with pytest.raises(ValueError, match="freed"):
+    with pytest.raises(TypeError, match="freed"):
         compiled(KINDS["freed"](torch.ones(2, 32)))
 
 

@@ -53,12 +53,14 @@ def check_memory(name: str, tensor: Tensor) -> None:
     except RuntimeError:
         raise TypeError(f"{name} has no memory of its own, as inside torch.vmap or torch.func.grad") from None
     if tensor.is_meta:
-        raise ValueError(f"{name} is on the meta device, which holds no data")
+        raise ValueError(f"{name} is on meta, a device that holds no data")
     span = tensor.nbytes
     if span and not tensor.is_contiguous():
         span = tensor.itemsize * (1 + sum(map(operator.mul, tensor.shape, tensor.stride())) - sum(tensor.stride()))
-    if span and not (start and tensor.data_ptr() + span <= start + nbytes):
-        raise ValueError(f"{name}'s storage has been freed or made smaller: it holds {nbytes if start else 0:,} bytes")
+    if span and not (start and nbytes):
+        raise TypeError(f"{name} has no memory: its storage has been freed")
+    if span and tensor.data_ptr() + span > start + nbytes:
+        raise ValueError(f"{name}'s storage has been made smaller than the tensor: it holds {nbytes:,} bytes")
 
 
 def _has_own_memory(tensor: Tensor) -> bool:

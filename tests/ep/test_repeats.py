@@ -24,7 +24,7 @@ def repeat(group, layout):
         case.check_result(ep.combine(case.run_experts(batch), batch, out=torch.empty_like(case.x)))
     case.x = case.x.clone()
     case.x.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="freed"):
+    with pytest.raises(TypeError, match="freed"):
         case.dispatch()
 
 

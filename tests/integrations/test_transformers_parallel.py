@@ -19,8 +19,8 @@ def load(folder, experts="crossrank", **sizes):
     import crossrank.integrations.transformers  # noqa: F401
 
     config = DistributedConfig(**sizes, ep_size=2, ep_implementation="crossrank")
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, experts_implementation=experts, distributed_config=config
+    return transformers.AutoModelForCausalLM.from_pretrained(  # on a GPU it would fetch kernels from the hub
+        folder, experts_implementation=experts, distributed_config=config, use_kernels=False
     )
 
 

@@ -190,5 +190,5 @@ def test_refusals(backend):
             Activation(**options)
     y = kernels.expert_mlp(ids=ids, **tensors)
     tensors["down"].untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="storage has been freed"):
+    with pytest.raises(TypeError, match="storage has been freed"):
         y.backward(direction)

@@ -29,23 +29,22 @@ def all_reduce(
     """
     if out is None and not is_dynamo_compiling():
         # `repeats.ran` and `Turn.run` without their Python calls, which would be a third of a short all-reduce.
-        start = None
         try:
             turn = group.internals.turn
-            alike, starts, _, same_op, same_accum, same_format, same_algorithm = turn.shortcut
+            alike, starts, same_op, same_accum, same_format, same_algorithm = turn.shortcut
+            start = starts[x.data_ptr()]
             if op is same_op and accum is same_accum and format is same_format and algorithm is same_algorithm:
-                found = starts[x.data_ptr()]
                 if not x.is_nested and alike(x):
                     del turn.free
-                    held_turn, start = turn, found
+                    held_turn = turn
+                    try:
+                        start()
+                        return x
+                    finally:
+                        held_turn.free = True
         except (AttributeError, KeyError, RuntimeError, TypeError):
-            pass
-        if start:
-            try:
-                start()
-                return x
-            finally:
-                held_turn.free = True
+            if "held_turn" in locals():
+                raise
     options, out = ("all_reduce", op, accum, format, algorithm), x if out is None else out
     if repeats.ran(group, options, x, out):
         return out

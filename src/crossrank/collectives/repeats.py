@@ -3,7 +3,7 @@
 Reading a tensor's attributes from Python costs more than a small collective does between cores. So the comparison is
 left to the guard that PyTorch's compiler uses: one native call for class, dtype, device, shape, strides and flags.
 Repeats are kept among the group's plans, and are dropped with them. The latest all-reduce in place that can start from
-addresses alone is also the turn's `shortcut`: its guard, a start for each known address, its plan and its options.
+addresses alone is also the turn's `shortcut`: its guard, a start for each known address, and its options.
 """
 
 from collections.abc import Callable
@@ -53,7 +53,7 @@ def run(
     sources, targets = Addresses(), Addresses()
     start, bind = getattr(plan, "at_addresses", None), getattr(plan, "bind_out_of_turn", None)
     starts: dict[int, Callable[[], None]] = {}
-    shortcut = (alike, starts, plan, *options[1:]) if start and options[0] == "all_reduce" else None
+    shortcut = (alike, starts, *options[1:]) if start and options[0] == "all_reduce" else None
 
     def in_place(x: Any, out: Any) -> bool:
         if not (x is out and alike(x) and (x.data_ptr() in sources or sources.admit(x))):
@@ -63,6 +63,7 @@ def run(
                 if len(starts) >= len(sources):  # which has been cleared
                     starts.clear()
                 starts[address] = bind(address, address)
+                vars(starts[address])["plan"] = plan  # which owns what the start points to
             internals.turn.shortcut = shortcut
         plan(x, x)
         return True

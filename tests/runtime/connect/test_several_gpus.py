@@ -159,9 +159,12 @@ def test_a_launch_goes_to_the_groups_device_and_leaves_the_threads_own(monkeypat
     monkeypatch.setattr(link, "current_device", lambda: current[-1])
     rank = link.CudaLink.__new__(link.CudaLink)
     rank.device, rank._index, rank.arguments = torch.device("cuda", 1), 1, ()
-    rank.order, rank._block = mock.Mock(), SimpleNamespace(words=[0] * 64)
+    rank.order, rank._block, rank.noted = mock.Mock(), SimpleNamespace(words=[0] * 64), None
     launch = SimpleNamespace(**dict.fromkeys(("start", "load"), lambda *arguments: seen.append(current[-1])))
     rank.run(launch, 0)
     rank.start(0, launch, 0)
     rank.load(launch, 0)
-    assert (seen, current) == ([1, 1, 1], [0])
+    launch.bind = lambda *arguments: launch.start
+    rank.bound(launch, 0)()
+    rank.bind([(launch, 0)], [])([])
+    assert (seen, current) == ([1] * 5, [0])

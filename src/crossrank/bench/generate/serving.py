@@ -35,7 +35,7 @@ def serving(options: Options, setup: Setup) -> Iterator[Table]:
     with _server(options, setup, size, limits) as url:
         with load(options, setup, size, "tensor", **limits) as llm:
             rates = []
-            for _ in range(1 + on_gpu + num_rounds):  # the first rounds compile and record
+            for _ in range(1 + 2 * on_gpu + num_rounds):  # the first rounds compile and record
                 start = time.perf_counter()
                 llm.generate(prompts(2 * batch, length), num_tokens, ignore_eos=True)
                 direct = 2 * batch * num_tokens / (time.perf_counter() - start)

@@ -12,7 +12,7 @@ from crossrank.collectives.cpu import exchange, fullmesh, packets, rsag, transfe
 from crossrank.numerics.cpu import fold_address
 from crossrank.runtime.cpu.link import CpuLink
 from crossrank.runtime.island import Island
-from crossrank.toolchain.cpu import tape
+from crossrank.toolchain.cpu import native, tape
 
 _ALL_REDUCES = {
     "allpair": exchange.allpair,
@@ -75,7 +75,9 @@ def _bind(kernel: Any, island: Island, numbers: list[int]) -> Plan:
             start(link, address, x.data_ptr(), out.data_ptr())
 
     # For `repeats`, which keeps `run`, and so the words, alive.
-    run.at_addresses = functools.partial(start, link, address)  # type: ignore[attr-defined]
+    vars(run)["at_addresses"] = functools.partial(start, link, address)
+    if native.can_call(kernel, (link, address, 0, 0)):
+        vars(run)["bind"] = functools.partial(native.bound, kernel, link, address)
     return run
 
 

@@ -181,7 +181,7 @@ class NetworkExchange(Exchange):
     def _agree(self, num_tokens: int, call: str, channel: str) -> int:
         """From host to host, without waiting for any GPU."""
         try:
-            sizes = self.group.internals.control.gather(num_tokens, call, channel=channel)
+            sizes = self.group.internals.control.gather(num_tokens, call, channel=channel, spins=True)
         except BaseException as error:
             self._network.fail(error, call)
         return min(_round_up(max(sizes)), self.max_tokens)

@@ -8,6 +8,7 @@ import os
 import select
 import socket
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from crossrank.runtime.connect import addresses
 from crossrank.runtime.health import failures
 
 POLL_SECONDS = 0.02
+_SPIN_SECONDS = 3e-4  # about what it costs to sleep and be woken on a virtual machine
 _open: "weakref.WeakSet[Control]" = weakref.WeakSet()
 
 
@@ -73,19 +75,23 @@ class Control:
         except OSError as error:
             self._note(peer, error)
 
-    def receive(self, peers: Iterable[int], call: str, *, channel: str = "") -> dict[int, Any]:
-        """The next message from each of `peers`."""
-        queues = {peer: self.inbox(peer, channel) for peer in peers}
+    def receive(self, peers: Iterable[int], call: str, *, channel: str = "", spins: bool = False) -> dict[int, Any]:
+        """The next message from each of `peers`. A caller that has a core to itself and is in a hurry `spins` first."""
+        queues, until = {peer: self.inbox(peer, channel) for peer in peers}, time.monotonic() + _SPIN_SECONDS
+        while spins and not all(queues.values()) and time.monotonic() < until:
+            self.read(0)
         self.wait(lambda: [peer for peer, queue in queues.items() if not queue], call)
         return {peer: queue.popleft() for peer, queue in queues.items()}
 
-    def gather(self, value: Any, call: str, peers: Iterable[int] | None = None, *, channel: str = "") -> list[Any]:
+    def gather(
+        self, value: Any, call: str, peers: Iterable[int] | None = None, *, channel: str = "", spins: bool = False
+    ) -> list[Any]:
         """Every rank's value, or those of `peers`, which include this rank, in rank order."""
         ranks = sorted(range(self.size) if peers is None else peers)
         others = [peer for peer in ranks if peer != self.rank]
         for peer in others:
             self.send(peer, value, channel=channel)
-        values = {self.rank: value, **self.receive(others, call, channel=channel)}
+        values = {self.rank: value, **self.receive(others, call, channel=channel, spins=spins)}
         return [values[peer] for peer in ranks]
 
     def inbox(self, peer: int, channel: str) -> "collections.deque[Any]":

@@ -6,9 +6,10 @@ A record, which is a NamedTuple of numbers, is passed as its fields.
 """
 
 import array
+import functools
 import platform
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -89,6 +90,24 @@ def _store(typing_context: Any, address: Any, value: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(types.int64, types.int64), lower
+
+
+@jit
+def _run(description: int) -> None:
+    _call(description)
+
+
+def bound(function: Any, *arguments: Any) -> Callable[[], None]:
+    """A call that `can_call` admits, with its arguments unboxed once: each costs 40 ns."""
+    description = describe(function, arguments)
+    call = functools.partial(_run_entry(), description.buffer_info()[0])
+    vars(call)["description"] = description
+    return call
+
+
+@functools.cache
+def _run_entry() -> Any:
+    return _run.compile("int64,")
 
 
 @jit
