@@ -12,12 +12,12 @@ def repeat(group, layout):
     ep = build(group, layout)
     cases = [Case(ep, seed, sizes=[4, 3]) for seed in range(2)]  # all alive, and so at different addresses
     for zero_copy in False, True:
-        for index, case in enumerate(cases):
-            if index:
+        for index, case in enumerate([cases[0], *cases]):
+            if index == 2:
                 ep._dispatch = ep._combine = None
             case.round_trip(zero_copy=zero_copy)
             vars(ep).pop("_dispatch", None), vars(ep).pop("_combine", None)
-    for case in cases if layout == "padded" else ():
+    for case in [cases[0], *cases] if layout == "padded" else ():
         codes, scales = zip(*map(reference.quantize, case.xs), strict=True)
         case.check_batch(batch := case.dispatch(fp8=True), codes)
         same_bits(batch.scales[case.rows(batch)], case.expected(group.rank, scales).tokens)

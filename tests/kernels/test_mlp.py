@@ -151,10 +151,10 @@ def test_swiglu_without_gradients_is_routed_experts(backend):
 def test_each_step_equals_its_definition(backend):
     tensors, ids, grad = inputs(backend.device, F32, (9, 3, 24, 8), GPT_OSS, biased=True)
     x, up, _, weights, bias, _ = (tensor.detach() for tensor in tensors.values())
-    slot_to_row, row_to_slot, sizes = kernels.expert_index(ids, 3)
+    slot_to_row, row_to_slot, sizes, plan, _ = steps.sort(ids, 3, 4, compact=False, zeroed=False)
     rows = torch.randn(18, 24, device=backend.device)
     for name, arguments, shapes in [
-        ("expert_product", (x, up, bias, sizes, row_to_slot, 2, False), [(18, 16)]),
+        ("expert_product", (x, up, bias, sizes, plan, row_to_slot, 2, False), [(18, 16)]),
         ("expert_outer", (rows, rows[:, :5], sizes), [(3, 24, 5)]),
         ("activate", (rows, rows[:, :12], *GPT_OSS.arguments), [(18, 24)]),
         ("combine_gradients", (grad, rows, slot_to_row, weights), [(18, 24), (9, 2)]),

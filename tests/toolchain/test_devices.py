@@ -13,6 +13,7 @@ from crossrank import kernels
 from crossrank.engine import replay, sampling, transfers
 from crossrank.numerics.fold import fold
 from crossrank.numerics.formats import rule_for
+from crossrank.toolchain import torch_private
 from crossrank.toolchain.cuda import cards
 
 SECOND = torch.device("cuda", 1)
@@ -53,6 +54,7 @@ def gpus(monkeypatch):
 
     monkeypatch.setattr(torch, "empty", lambda *shape, dtype=None, device: zeros(*shape, dtype=dtype))
     monkeypatch.setattr(torch.cuda, "device", select)
+    monkeypatch.setattr(torch_private, "current_device", lambda: gpus.current)
     monkeypatch.setattr(torch.cuda, "Stream", stream)
     monkeypatch.setattr(torch.cuda, "current_stream", stream)
     monkeypatch.setattr(cards, "_ask_driver", [H100, L40S].__getitem__)

@@ -10,6 +10,7 @@ from crossrank.engine.outputs import Logprob, Output, Piece
 from crossrank.engine.request import Job, Update
 from crossrank.engine.text import Codec
 from crossrank.engine.transcript import Transcript
+from crossrank.engine.wakers import waker
 
 _NO_TOKEN = "the model's logits aren't finite: its weights are damaged, or they overflow this dtype"
 
@@ -191,13 +192,3 @@ def deliver(handle: Handle, news: Update | BaseException) -> None:
         handle._end(news)
     else:
         handle._take(news)
-
-
-def waker(event: asyncio.Event) -> Callable[[], None]:
-    loop = asyncio.get_running_loop()
-
-    def wake() -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has been closed
-            loop.call_soon_threadsafe(event.set)
-
-    return wake

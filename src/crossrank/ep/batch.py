@@ -91,6 +91,13 @@ class Batch:
         if self._weights is not None and self._weights.shape[0] != self._rows[0]:
             self._weights = self._weights[: self._rows[0]]
 
+    def _keep_rows(self, count: int) -> None:
+        """In a 2-D layout, once the caller knows that no more have arrived."""
+        self._rows = (count,)
+        self._tokens, self._scales, self._weights = (
+            None if tensor is None else tensor[:count] for tensor in (self._tokens, self._scales, self._weights)
+        )
+
     def _check_held(self) -> None:
         if self.wait()._is_view and self._exchange is None:
             raise ValueError("this zero-copy batch has been combined or released, so its tokens are gone")

@@ -1,7 +1,7 @@
 """Repeats a waiting dispatch or combine on GPUs, when its tensors are just like those of an earlier one.
 
 Checking the arguments and choosing the launches takes several times as long as a small batch does on the GPU. So the
-first call's launches are noted, and a repeat only puts its own tensors' addresses into them.
+second call's launches are noted, and a repeat only puts its own tensors' addresses into them.
 """
 
 import functools
@@ -50,6 +50,7 @@ class Repeats:
         self._traffic, self._exchange, self._device = traffic, traffic.exchange, traffic.group.device
         self._link: Any = traffic.group.internals.island.link
         self._repeats: dict[Hashable, _Repeat] = {}
+        self._seen: set[Hashable] = set()
 
     def dispatch(self, inputs: Inputs, zero_copy: bool, fp8: bool, round_scales: bool) -> Batch | None:
         """`inputs` are x, scales, ids and weights."""
@@ -88,7 +89,8 @@ class Repeats:
 
     def note_dispatch(self, call: Callable[[], Batch], inputs: Inputs, *options: bool) -> Batch:
         """Make a checked call, so that it can be repeated."""
-        key = self._key_of_dispatch(inputs, *options)
+        if self._is_new(key := self._key_of_dispatch(inputs, *options)):
+            return call()
         batch, job, launches = self._watch(call)
         outputs = job.tokens, job.token_scales, job.token_weights, job.kept_weights
         makers = [None if output is None else _maker(torch.empty, output) for output in outputs]
@@ -101,10 +103,21 @@ class Repeats:
 
     def note_combine(self, call: Callable[[], Tensor], y: Tensor, batch: Batch, out: Tensor | None) -> Tensor:
         key = self._key_of_combine(inputs := self._inputs_of_combine(y, batch, out), batch)
+        if self._is_new(key):
+            return call()
         result, job, launches = self._watch(call)
         made = result if out is None else None
         self._keep(key, inputs, (made,), [None if made is None else _maker(torch.empty, made)], job, launches)
         return result
+
+    def _is_new(self, key: Hashable) -> bool:
+        """Noting a call costs as much as making it, and sizes that change with every batch would never repay that."""
+        if key in self._seen:
+            return False
+        if len(self._seen) >= _MOST_KEPT:
+            self._seen.clear()
+        self._seen.add(key)
+        return True
 
     def _watch(self, call: Callable[[], Any]) -> tuple[Any, Any, list[Any]]:
         jobs: list[Any] = []

@@ -17,6 +17,7 @@ from crossrank.kernels import routes
 from crossrank.kernels.grouped.reference import SCALE_GROUP
 
 _LEAST_ROOM = 128  # tokens
+_MOST_SPARE_BYTES = 16 << 20  # of room for all rows that could arrive, with which a dispatch can be a repeat
 
 
 def check_experts(num_experts: int, num_ranks: int) -> None:
@@ -32,15 +33,17 @@ class Route:
     """
 
     def __init__(
-        self, exchanges: Exchanges, ids: Tensor, num_experts: int, max_tokens: int = 0, num_rows: int | None = None
-    ) -> None:
+        self, exchanges: Exchanges, ids: Tensor, num_experts: int, max_tokens: int = 0, num_rows: int | None = None,
+        counted: routes.Routes | None = None,
+    ) -> None:  # fmt: skip
         self._exchanges, self._group = exchanges, exchanges.group(ids.device)
         size, rank = self._group.size, self._group.rank
-        self._keys, _, self._counts = routes.count_routes(ids, num_experts, size)
+        self._keys, _, self._counts = counted or routes.count_routes(ids, num_experts, size)
         self._num_experts, self._batches = num_experts, dict[tuple[int, torch.dtype], tuple[ExpertParallel, Batch]]()
         self._mine = slice(size + rank * num_experts // size, size + (rank + 1) * num_experts // size)
         self._table: Tensor | None = None
         self.slots_by_expert: list[int] = []
+        self._is_counted = num_rows is None
         if num_rows is None:
             table = self._everyones_counts().cpu().numpy()
             if len(wrong := table[:, -2].nonzero()[0]):
@@ -71,7 +74,12 @@ class Route:
         ep = self._exchanges.parallel(
             x.device, kind[1], "high_throughput", self._num_experts * top_k, hidden, top_k, self._max_tokens
         )
-        batch = ep.dispatch(x, self._keys, weights, out=x.new_empty(self.num_rows, hidden), scales=scales)
+        most_rows = self._group.size * (ep.max_tokens or 0)
+        if self._is_counted and most_rows * hidden * x.itemsize <= _MOST_SPARE_BYTES:
+            batch = ep.dispatch(x, self._keys, weights, scales=scales)
+            batch._keep_rows(self.num_rows)
+        else:
+            batch = ep.dispatch(x, self._keys, weights, out=x.new_empty(self.num_rows, hidden), scales=scales)
         self._batches[kind] = ep, batch
         return batch
 

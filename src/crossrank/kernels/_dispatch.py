@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import crossrank.toolchain.cpu.threads  # noqa: F401  (its fork hook must be set before any fork)
-from crossrank.toolchain import target
+from crossrank.toolchain import target, torch_private
 from crossrank.toolchain.operators import operator, warn_of_gradient
 
 
@@ -40,7 +40,7 @@ def kernel(reference: Callable[..., None], *writes: str, any_strides: tuple[str,
                     tensor.detach().copy_(dense)
                 return
         launch = getattr(target.implementation(package, device), name)
-        if first.is_cuda:
+        if first.is_cuda and device.index != torch_private.current_device():
             with torch.cuda.device(device):
                 launch(*args)
         else:

@@ -4,12 +4,12 @@ A kernel launched with `early_start` or `launch_options` calls `await_inputs()` 
 store. Its launch then overlaps the previous kernel (programmatic dependent launch, from Hopper on).
 """
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from crossrank.toolchain.cuda.cards import limits_of
 from crossrank.toolchain.cuda.jit import INTERPRETED, device_function
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 from crossrank.toolchain.triton_private import cuda_capability_geq
 
 
@@ -25,9 +25,9 @@ def launch_options(tensor: Tensor) -> dict[str, bool]:
 def tiling(out: Tensor, size: int) -> tuple[tuple[int], dict[str, int]]:
     """The grid and the constants with which `tile_place` covers the rows of `out` in tiles of `size` elements."""
     width = out.shape[-1]
-    block = min(triton.next_power_of_2(width), size)
+    block = min(next_power_of_2(width), size)
     rows = size // block
-    num_tiles = triton.cdiv(out.numel() // width, rows) * triton.cdiv(width, block)
+    num_tiles = cdiv(out.numel() // width, rows) * cdiv(width, block)
     return (num_tiles,), {"WIDTH": width, "ROWS": rows, "BLOCK": block}
 
 

@@ -24,6 +24,7 @@ from crossrank.server.protocol import ChatBody, CompletionBody, SomeBody
 from crossrank.server.reply import Reply
 from crossrank.server.tokens import Spellings
 
+_SHORT_BYTES = 4096
 _MOST_IGNORED = 16  # names in a header
 _MOST_WARNINGS = 256  # different names in the log
 
@@ -100,8 +101,12 @@ class _Routes:
         self._check_room(1)
         self._num_preparing += 1
         try:
-            # Tokenising a long prompt or compiling a schema would hold up every stream.
-            order = await asyncio.to_thread(self._prepare, content, kind, prepare)
+            # A long prompt or a schema would hold up every stream. For a short one a thread costs more than the work.
+            body = protocol.parse(kind, content) if len(content) <= _SHORT_BYTES else None
+            if body and body.n == 1 and not (body.response_format or getattr(body, "tools", None)):
+                order = self._prepare(body, prepare)
+            else:
+                order = await asyncio.to_thread(lambda: self._prepare(body or protocol.parse(kind, content), prepare))
         finally:
             self._num_preparing -= 1
         self._check_room(len(order.jobs))
@@ -118,10 +123,7 @@ class _Routes:
                 raise too_large
         return bytes(content)
 
-    def _prepare(
-        self, content: bytes, kind: type[SomeBody], prepare: Callable[[SomeBody, Client, Spellings], Order]
-    ) -> Order:
-        body = protocol.parse(kind, content)
+    def _prepare(self, body: SomeBody, prepare: Callable[[SomeBody, Client, Spellings], Order]) -> Order:
         self._check_model(body.model)
         count = body.n * (len(completions.prompts_of(body)) if isinstance(body, CompletionBody) else 1)
         if count > self._most_open:

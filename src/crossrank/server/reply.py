@@ -12,7 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from crossrank.engine import Handle
 from crossrank.engine.client import Client
-from crossrank.engine.handle import Reader, prompt_logprobs_so_far, waker, watching
+from crossrank.engine.handle import Reader, prompt_logprobs_so_far, watching
+from crossrank.engine.wakers import waker
 from crossrank.server.errors import ApiError, json_response, to_json
 from crossrank.server.metrics import Metrics
 from crossrank.server.order import Order, Progress

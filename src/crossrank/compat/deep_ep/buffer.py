@@ -29,6 +29,7 @@ class Buffer(LowLatencyCalls):
     """Memory is allocated at the first call of each shape, on its tensors' device. Sizes and transports are hints."""
 
     num_sms = 20
+    _layout: tuple[Tensor, int, routes.Routes] | None = None  # the latest, for the dispatch that is given it
 
     def __init__(
         self,
@@ -90,8 +91,9 @@ class Buffer(LowLatencyCalls):
         """The tokens for each rank, None, the slots for each expert, and whether each token goes to each rank."""
         check_experts(num_experts, size := self.group_size)
         _common.after(previous_event)
-        _, in_rank, counts = routes.count_routes(topk_idx, num_experts, size)
-        return counts[:size], None, counts[size:-2], in_rank, _common.finished(async_finish)
+        counted = routes.count_routes(topk_idx, num_experts, size)
+        self._layout, counts = (topk_idx, num_experts, counted), counted.counts.clone()
+        return counts[:size], None, counts[size:-2], counted.in_rank, _common.finished(async_finish)
 
     @torch.no_grad()
     def dispatch(
@@ -163,11 +165,14 @@ class Buffer(LowLatencyCalls):
             check_experts(num_experts, size)
             ids, num_experts = torch.arange(size, device=in_rank.device).where(in_rank, -1), size
         _common.check_routing(x, ids, weights, num_experts, size)
+        layout, self._layout, counted = self._layout, None, None
+        if layout and layout[0] is ids and layout[1] == num_experts and layout[2].in_rank is in_rank:
+            counted = layout[2]
         if not worst:
-            return Route(self._exchanges, ids, num_experts)
+            return Route(self._exchanges, ids, num_experts, counted=counted)
         if len(x) > (most := -(-worst // size)):
             raise ValueError(f"num_worst_tokens={worst} allows each of {size} ranks {most} tokens, not {len(x)}")
-        return Route(self._exchanges, ids, num_experts, most, worst)
+        return Route(self._exchanges, ids, num_experts, most, worst, counted)
 
 
 def _route_of(handle: _Handle) -> Route:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from crossrank.engine import sampling
 from crossrank.kernels.cuda import await_inputs, launch_options
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 _MASS_OF_BEST = tl.constexpr(sampling.MASS_OF_BEST)
 _NUM_DRAWS = tl.constexpr(1 << sampling.DRAW_BITS)
@@ -15,7 +16,7 @@ _REDRAW_FACTOR, _REDRAW_TERM = tl.constexpr(sampling.REDRAW_FACTOR), tl.constexp
 
 def choose_best(logits: Tensor, seats: Tensor, tokens: Tensor) -> None:
     (num_rows, size), options = logits.shape, _tile(logits) | launch_options(logits)
-    maxima = logits.new_empty(num_rows, triton.cdiv(size, options["BLOCK"]))
+    maxima = logits.new_empty(num_rows, cdiv(size, options["BLOCK"]))
     with torch.cuda.device(logits.get_device()):
         _find_maxima[maxima.shape](logits, logits.stride(0), size, maxima, **options)
         _choose_best[(num_rows,)](logits, logits.stride(0), size, maxima, seats, tokens, **options)
@@ -30,7 +31,7 @@ def sample(logits: Tensor, settings: Tensor, draws: Tensor, seats: Tensor, token
 
 
 def _tile(logits: Tensor) -> dict[str, int]:
-    block = min(8192, triton.next_power_of_2(logits.shape[1]))
+    block = min(8192, next_power_of_2(logits.shape[1]))
     return {"BLOCK": block, "num_warps": max(1, block // 512)}
 
 

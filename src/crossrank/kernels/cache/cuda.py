@@ -3,6 +3,7 @@ import triton.language as tl
 
 from crossrank.kernels.cuda import await_inputs, launch_options
 from crossrank.toolchain.cuda.jit import device_function
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 _WRITE_TILE = 2048  # elements of k, and of v
 
@@ -10,9 +11,9 @@ _WRITE_TILE = 2048  # elements of k, and of v
 def cache_write(k, v, k_cache, v_cache, locations):
     num_tokens, num_heads, size = k.shape
     num_pages, page_size = k_cache.shape[:2]
-    block_d = triton.next_power_of_2(size)
+    block_d = next_power_of_2(size)
     block_rows = max(1, _WRITE_TILE // block_d)
-    _cache_write[(triton.cdiv(num_tokens * num_heads, block_rows),)](
+    _cache_write[(cdiv(num_tokens * num_heads, block_rows),)](
         k, k.stride(), v, v.stride(), k_cache, k_cache.stride(), v_cache, v_cache.stride(), locations,
         num_tokens, num_pages * page_size, num_heads, size, page_size, block_rows, block_d, **launch_options(k),
     )  # fmt: skip
@@ -44,8 +45,8 @@ def _cache_write(
 def copy_pages(sources, src_pages, targets, dst_pages):
     # The tensors travel as arguments, not in a table on the device, so that a graph can capture the call.
     size = sources[0].shape[1:].numel()
-    block = min(triton.next_power_of_2(size), 4096)
-    _copy_pages[(len(src_pages) * triton.cdiv(size, block), len(sources))](
+    block = min(next_power_of_2(size), 4096)
+    _copy_pages[(len(src_pages) * cdiv(size, block), len(sources))](
         tuple(sources), tuple(source.stride(0) for source in sources), src_pages, len(sources[0]),
         tuple(targets), tuple(target.stride(0) for target in targets), dst_pages, len(targets[0]), size, block,
         enable_fp_fusion=True,

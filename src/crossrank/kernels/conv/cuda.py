@@ -7,6 +7,7 @@ from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows, 
 from crossrank.kernels.sequences.cuda import find_seat, find_tile, max_tiles, peek_seat
 from crossrank.numerics.cuda import narrow, widen
 from crossrank.toolchain.cuda.jit import device_function
+from crossrank.toolchain.cuda.sizes import cdiv
 
 # Tokens, channels and warps, measured on an H200.
 _STEP_TILE = 1, 256, 4
@@ -22,7 +23,7 @@ def causal_conv(x, weight, state, seats, starts, fresh, out):
 
 
 def _launch(x, weight, state, seats, starts, fresh, out, num_tiles, block_t, block_c, num_warps):
-    _conv[(num_tiles * triton.cdiv(x.shape[1], block_c),)](
+    _conv[(num_tiles * cdiv(x.shape[1], block_c),)](
         x, x.stride(0), weight, state, state.stride(), seats, starts, fresh, out, out.stride(0),
         len(x), len(seats), len(state), x.shape[1], block_t, block_c, num_warps=num_warps, **launch_options(x),
     )  # fmt: skip

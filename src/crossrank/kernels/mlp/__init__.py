@@ -9,7 +9,6 @@ from crossrank.checks import INTEGERS, check
 from crossrank.kernels.experts import routed_experts
 from crossrank.kernels.mlp import steps
 from crossrank.kernels.mlp.activation import Activation as Activation
-from crossrank.kernels.permute import expert_index
 
 _SWIGLU = Activation()
 
@@ -52,22 +51,22 @@ def expert_mlp(
         if isinstance(activation, Activation) and activation.is_swiglu and up.stride(2) == down.stride(2) == 1:
             return routed_experts(x, up, down, ids, weights)
 
-    slot_to_row, row_to_slot, sizes = expert_index(ids if num_experts else torch.full_like(ids, -1), num_experts or 1)
-    sizes = sizes[:num_experts]
-    if compact:
-        row_to_slot = row_to_slot[: int(sizes.sum())]
+    if isinstance(activation, Activation) and finish is None:
+        order = steps.sort(ids, num_experts, x.itemsize, compact=compact, zeroed=False)
+        return steps.Layer.apply(x, up, up_bias, down, down_bias, weights, order, activation.arguments)
+
     # The caller's functions see every row, and their parameters' gradients sum over all of them.
-    zeroed = not compact and (finish is not None or not isinstance(activation, Activation))
-    rows = steps.Product.apply(x, up, up_bias, sizes, row_to_slot, slot_to_row, zeroed)
+    order = steps.sort(ids, num_experts, x.itemsize, compact=compact, zeroed=not compact)
+    rows = steps.Product.apply(x, up, up_bias, order, True)
     if isinstance(activation, Activation):
         rows = steps.Activate.apply(rows, activation.arguments)
     else:
         rows = _as_rows("activation", activation(rows), len(rows), width, x.dtype)
-    rows = steps.Product.apply(rows, down, down_bias, sizes, row_to_slot, None, zeroed)
+    rows = steps.Product.apply(rows, down, down_bias, order, False)
     if finish is not None:
-        experts = ids.flatten()[row_to_slot].clamp(0, max(num_experts - 1, 0))
+        experts = ids.flatten()[order.row_to_slot].clamp(0, max(num_experts - 1, 0))
         rows = _as_rows("finish", finish(rows, experts), len(rows), hidden, x.dtype)
-    return steps.Combine.apply(rows, weights, slot_to_row, zeroed)
+    return steps.Combine.apply(rows, weights, order)
 
 
 def _as_rows(name: str, rows: Tensor, count: int, width: int, dtype: torch.dtype) -> Tensor:

@@ -15,9 +15,17 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def plan_products(sizes: Tensor, num_rows: int, itemsize: int, plan: Tensor) -> None:
+    """An implementation may note in `plan`, of `plan_size` words, how it will share out all products of these rows."""
+
+
+def plan_size(num_rows: int, num_experts: int) -> int:
+    return 1 + 3 * (num_rows // 16 + num_experts)
+
+
 def expert_product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, sizes: Tensor, row_to_slot: Tensor | None, top_k: int,
-    transposed: bool, out: Tensor,
+    x: Tensor, weight: Tensor, bias: Tensor | None, sizes: Tensor, plan: Tensor, row_to_slot: Tensor | None,
+    top_k: int, transposed: bool, out: Tensor,
 ) -> None:  # fmt: skip
     """weight is [E, N, K], or [E, K, N] if `transposed`. With `row_to_slot`, row r is x[row_to_slot[r] // top_k]."""
     for expert, rows in _runs(sizes):

@@ -9,6 +9,7 @@ from torch import Tensor
 from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows, silu
 from crossrank.numerics.cuda import narrow, widen
 from crossrank.toolchain.cuda.jit import Constants, Strided, device_function
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 _LEAST_TILE = 2048
 _LONGEST_ROW = 16384
@@ -39,12 +40,12 @@ def _launch(
 ) -> None:
     width = x.shape[-1]
     num_rows = x.numel() // width
-    block = min(triton.next_power_of_2(width), _LONGEST_ROW)
+    block = min(next_power_of_2(width), _LONGEST_ROW)
     rows = max(_LEAST_TILE // block, 1)
     xs, residuals, gates, outs = (
         Strided(t, None if t is None else (t.stride(0), t.stride(-2))) for t in (x, residual, gate, out)
     )
-    _norm[(triton.cdiv(num_rows, rows),)](
+    _norm[(cdiv(num_rows, rows),)](
         xs, residuals, gates, weight, outs, num_rows, eps, offset,
         _Form(x.shape[1] if x.ndim == 3 else 1, width, rows, block),
         num_warps=min(rows * block // 256, 16), **launch_options(x),

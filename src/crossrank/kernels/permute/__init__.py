@@ -9,7 +9,7 @@ from crossrank.kernels.permute import reference
 
 _expert_index = kernel(reference.expert_index, "slot_to_row", "row_to_slot", "sizes")
 _expand_rows = kernel(reference.expand_rows, "out")
-_combine_rows = kernel(reference.combine_rows, "out")
+unchecked_combine_rows = kernel(reference.combine_rows, "out")
 
 
 def expert_index(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -54,5 +54,5 @@ def combine_rows(rows: Tensor, slot_to_row: Tensor | None, weights: Tensor, *, o
     check_apart(out, "rows", rows)
     out = output(out, rows, (slots[0], hidden), rows.dtype)
     if out.numel():
-        _combine_rows(rows, slot_to_row, weights, out)
+        unchecked_combine_rows(rows, slot_to_row, weights, out)
     return out

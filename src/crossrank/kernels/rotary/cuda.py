@@ -9,6 +9,7 @@ from crossrank.kernels.cache.cuda import location_rows
 from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows
 from crossrank.numerics.cuda import narrow, widen
 from crossrank.toolchain.cuda.jit import Constants, Strided, device_function
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,9 +28,9 @@ class _Form(Constants):
 
 def rotary_embedding(positions, q, k, cos_sin, neox):
     half = cos_sin.shape[1] // 2
-    block_half = triton.next_power_of_2(half)
+    block_half = next_power_of_2(half)
     block_q, block_k = (_head_block(x, 2 * block_half, 2048) for x in (q, k))
-    num_blocks = max(triton.cdiv(q.shape[1], block_q), triton.cdiv(k.shape[1], block_k))
+    num_blocks = max(cdiv(q.shape[1], block_q), cdiv(k.shape[1], block_k))
     _rotary[(len(q), num_blocks)](
         positions, Strided.of(q), Strided.of(k), cos_sin, cos_sin.stride(0), len(cos_sin),
         _Form(q.shape[1], k.shape[1], half, neox, block_q, block_k, block_half),
@@ -41,9 +42,9 @@ def rotary_and_cache(positions, q, k, v, cos_sin, k_cache, v_cache, locations, q
     num_tokens, num_heads, size = q.shape
     num_pages, page_size, num_kv_heads, _ = k_cache.shape
     half = cos_sin.shape[1] // 2
-    block_d, block_half = triton.next_power_of_2(size), triton.next_power_of_2(half)
+    block_d, block_half = next_power_of_2(size), next_power_of_2(half)
     block_q, block_k = (_head_block(x, block_d, 1024) for x in (q, k))
-    _rotary_and_cache[(num_tokens, triton.cdiv(num_heads, block_q) + triton.cdiv(num_kv_heads, block_k))](
+    _rotary_and_cache[(num_tokens, cdiv(num_heads, block_q) + cdiv(num_kv_heads, block_k))](
         positions, Strided.of(q), Strided.of(k), Strided.of(v), cos_sin, cos_sin.stride(0), len(cos_sin),
         Strided.of(k_cache), Strided.of(v_cache), locations, num_pages * page_size, q_weight, k_weight, eps, offset,
         _Form(num_heads, num_kv_heads, half, neox, block_q, block_k, block_half, size, block_d, page_size),
@@ -52,7 +53,7 @@ def rotary_and_cache(positions, q, k, v, cos_sin, k_cache, v_cache, locations, q
 
 
 def _head_block(x, width, limit):
-    return min(triton.next_power_of_2(max(1, x.shape[1])), max(1, limit // width))
+    return min(next_power_of_2(max(1, x.shape[1])), max(1, limit // width))
 
 
 @device_function

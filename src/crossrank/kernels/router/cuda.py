@@ -11,6 +11,7 @@ from crossrank.kernels.router import reference
 from crossrank.numerics.cuda import widen
 from crossrank.toolchain import target
 from crossrank.toolchain.cuda.jit import device_function
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 # The interpreter's time goes by the number of programs.
 _ROWS = 32 if target.INTERPRETED else 1
@@ -22,11 +23,11 @@ def router_topk(
 ) -> None:
     num_tokens, num_slots = ids.shape
     num_experts = logits.shape[1] - num_shared
-    block = triton.next_power_of_2(num_experts)
-    _topk[(triton.cdiv(num_tokens, _ROWS),)](
+    block = next_power_of_2(num_experts)
+    _topk[(cdiv(num_tokens, _ROWS),)](
         logits, bias, weights, ids, logits.stride(0), weights.stride(0), ids.stride(0), num_tokens,
         E=num_experts, TOP_K=num_slots - num_shared, SLOTS=num_slots, SIGMOID=sigmoid, RENORMALIZE=renormalize,
-        ROWS=_ROWS, BLOCK_E=block, BLOCK_SLOTS=triton.next_power_of_2(num_slots),
+        ROWS=_ROWS, BLOCK_E=block, BLOCK_SLOTS=next_power_of_2(num_slots),
         num_warps=min(max(block // 1024, 1), 16), **launch_options(logits),
     )  # fmt: skip
 
@@ -42,7 +43,7 @@ def route(
     ids: Tensor,
 ) -> None:
     # Aligned rows, for vector loads and stores.
-    logits = x.new_empty(len(x), triton.cdiv(len(gate), 16) * 16, dtype=torch.float32)[:, : len(gate)]
+    logits = x.new_empty(len(x), cdiv(len(gate), 16) * 16, dtype=torch.float32)[:, : len(gate)]
     linear(x, gate, None, logits)
     router_topk(logits, sigmoid, renormalize, bias, num_shared, weights, ids)
 

@@ -6,15 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 from crossrank.kernels.cuda import await_inputs, launch_options
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 _ROWS = tl.constexpr(64)
 
 
 def count_routes(ids: Tensor, num_experts: int, keys: Tensor, in_rank: Tensor, counts: Tensor) -> None:
     (num_tokens, top_k), num_ranks = ids.shape, in_rank.shape[1]
-    _count_routes[(triton.cdiv(num_tokens, _ROWS.value),)](
+    _count_routes[(cdiv(num_tokens, _ROWS.value),)](
         ids, keys, in_rank.view(torch.uint8), counts, ids.stride(0), num_tokens, num_experts, num_ranks, top_k,
-        triton.next_power_of_2(num_ranks), triton.next_power_of_2(top_k), **launch_options(ids),
+        next_power_of_2(num_ranks), next_power_of_2(top_k), **launch_options(ids),
     )  # fmt: skip
 
 
@@ -22,8 +23,8 @@ def restore_slots(
     keys: Tensor, weights: Tensor | None, num_rows: Tensor, ids: Tensor, slot_weights: Tensor | None
 ) -> None:
     (height, top_k), strides = keys.shape, (keys.stride(0), 0 if weights is None else weights.stride(0))
-    _restore_slots[(triton.cdiv(height, _ROWS.value),)](
-        keys, weights, num_rows, ids, slot_weights, *strides, height, top_k, triton.next_power_of_2(top_k),
+    _restore_slots[(cdiv(height, _ROWS.value),)](
+        keys, weights, num_rows, ids, slot_weights, *strides, height, top_k, next_power_of_2(top_k),
         **launch_options(keys),
     )  # fmt: skip
 

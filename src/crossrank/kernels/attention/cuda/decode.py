@@ -18,6 +18,7 @@ from crossrank.kernels.attention.cuda.softmax import (
 from crossrank.kernels.cuda import await_inputs, launch_options
 from crossrank.toolchain.cuda.cards import limits_of
 from crossrank.toolchain.cuda.jit import Strided, device_function
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 # In places of the context. More parts than the merge takes at once pay only when they are long.
 _SHORTEST_PART, _LONG_PART = tl.constexpr(64), tl.constexpr(256)
@@ -27,11 +28,11 @@ _MERGED_AT_ONCE = tl.constexpr(64)
 def paged_decode(q, k_cache, v_cache, page_table, lengths, scale, gate, out, lse):
     num_sequences, num_heads, size = q.shape
     num_pages, page_size, num_kv_heads, _ = k_cache.shape
-    block_d = max(16, triton.next_power_of_2(size))
+    block_d = max(16, next_power_of_2(size))
     limits = limits_of(q.device)
     tile = tiles.for_decode(block_d, q.dtype, limits)
     group = num_heads // num_kv_heads
-    num_head_tiles = num_kv_heads * triton.cdiv(group, tile.rows)
+    num_head_tiles = num_kv_heads * cdiv(group, tile.rows)
     budget = max(1, tile.resident * limits.multiprocessors // num_head_tiles)
     most_parts = page_table.shape[1] * page_size // _SHORTEST_PART.value + 1
     num_parts = min(budget + num_sequences - 1, num_sequences * most_parts)

@@ -17,12 +17,13 @@ from crossrank.kernels.attention.cuda.softmax import (
 from crossrank.kernels.sequences.cuda import find_tile, max_tiles
 from crossrank.toolchain.cuda.cards import limits_of
 from crossrank.toolchain.cuda.jit import Strided
+from crossrank.toolchain.cuda.sizes import next_power_of_2
 
 
 def paged_prefill(q, k_cache, v_cache, page_table, lengths, starts, scale, gate, out, lse):
     num_tokens, num_heads, size = q.shape
     num_pages, page_size, num_kv_heads, _ = k_cache.shape
-    block_d = max(16 if q.element_size() == 4 else 64, triton.next_power_of_2(size))
+    block_d = max(16 if q.element_size() == 4 else 64, next_power_of_2(size))
     tile = tiles.for_prefill(block_d, q.dtype, limits_of(q.device))
     group = num_heads // num_kv_heads
     _prefill[(max_tiles(num_tokens * group, len(lengths), tile.rows) * num_kv_heads,)](

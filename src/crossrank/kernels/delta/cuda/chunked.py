@@ -22,6 +22,7 @@ from crossrank.kernels.sequences.cuda import find_seat, find_tile, first_tile, m
 from crossrank.numerics.cuda import dot, narrow, widen
 from crossrank.toolchain.cuda.cards import limits_of
 from crossrank.toolchain.cuda.jit import Strided, device_function
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,7 +34,7 @@ class _Form(tiles.Form):
 def delta_rule(q, k, v, beta, log_alpha, state, seats, starts, fresh, normalize, out):
     num_tokens, num_key_heads, key_size = q.shape
     num_seats, num_heads, _, value_size = state.shape
-    tile = tiles.for_chunks(triton.next_power_of_2(key_size), q.dtype, limits_of(q.device))
+    tile = tiles.for_chunks(next_power_of_2(key_size), q.dtype, limits_of(q.device))
     num_chunks = max_tiles(num_tokens, len(seats), tile.tokens)
     matrices = q.new_empty((num_chunks, num_heads, 2, tile.tokens, tile.tokens))
     factors = q.new_empty((num_chunks, num_heads, 4, tile.tokens), dtype=torch.float32)
@@ -45,7 +46,7 @@ def delta_rule(q, k, v, beta, log_alpha, state, seats, starts, fresh, normalize,
         None if keys is k else keys, num_tokens, len(seats), key_size**-0.5,
         form, num_warps=4, num_stages=1, enable_fp_fusion=True,
     )  # fmt: skip
-    _scan[(len(seats) * num_heads * triton.cdiv(value_size, tile.values),)](
+    _scan[(len(seats) * num_heads * cdiv(value_size, tile.values),)](
         _fixed(q), _fixed(keys), _fixed(v), matrices, factors, Strided.of(state), seats,
         starts, fresh, _fixed(out), num_tokens, num_seats, form,
         num_warps=tile.num_warps, num_stages=tile.num_stages, enable_fp_fusion=True,

@@ -6,19 +6,20 @@ import triton.language as tl
 from crossrank.kernels.cuda import sigmoid
 from crossrank.numerics.cuda import widen
 from crossrank.toolchain.cuda.jit import device_function
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 
 def delta_gates(b, a, a_log, dt_bias, log, out):
-    _gates[(triton.cdiv(b.numel(), 512),)](
+    _gates[(cdiv(b.numel(), 512),)](
         b, b.stride(0), a, a.stride(0), a_log, dt_bias, out, len(b), b.shape[1], log, 512, enable_fp_fusion=True
     )
 
 
 def qk_map(q, k, out):
     _, num_tokens, num_heads, size = out.shape
-    block_k = triton.next_power_of_2(size)
+    block_k = next_power_of_2(size)
     block_h = max(1, 1024 // block_k)
-    _qk_map[(num_tokens, triton.cdiv(num_heads, block_h))](
+    _qk_map[(num_tokens, cdiv(num_heads, block_h))](
         q, q.stride(), k, k.stride(), out, size**-0.5, num_heads, num_heads // q.shape[1], size, block_h, block_k,
         enable_fp_fusion=True,
     )  # fmt: skip

@@ -11,6 +11,7 @@ from crossrank.kernels.delta.cuda.inputs import load_gates
 from crossrank.kernels.sequences.cuda import find_seat, peek_seat
 from crossrank.numerics.cuda import narrow, widen
 from crossrank.toolchain.cuda.jit import Strided
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,10 +22,10 @@ class _Form(tiles.Form):
 def delta_rule_step(qkv, b, a, a_log, dt_bias, state, seats, fresh, out):
     num_seats, num_heads, key_size, value_size = state.shape
     num_key_heads = (qkv.shape[1] - num_heads * value_size) // (2 * key_size)
-    block_k = triton.next_power_of_2(key_size)
+    block_k = next_power_of_2(key_size)
     block_v, num_warps = tiles.for_step(block_k)
     state_strides = state.stride(0), state.stride(1), tl.constexpr(state.stride(2))  # spares an address a row
-    _step[(len(qkv) * num_heads * triton.cdiv(value_size, block_v),)](
+    _step[(len(qkv) * num_heads * cdiv(value_size, block_v),)](
         qkv, qkv.stride(0), b, b.stride(0), a, a.stride(0), a_log, dt_bias, Strided(state, state_strides),
         seats, fresh, Strided.of(out), num_seats, key_size**-0.5,
         _Form(num_key_heads, num_heads, key_size, value_size, block_k, block_v, tiles.PREFETCHING),

@@ -8,6 +8,7 @@ from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows
 from crossrank.kernels.dense.cuda import library, tiles
 from crossrank.numerics.cuda import dot, narrow, widen
 from crossrank.toolchain.cuda.jit import device_function
+from crossrank.toolchain.cuda.sizes import cdiv
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
@@ -19,7 +20,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     else:
         tile = tiles.for_matrices(num_tokens, x.itemsize)
     num_prefetching = tiles.PREFETCHED_BYTES // max(tile.n * depth * x.itemsize, 1) if num_tokens <= 2 else 0
-    _linear[(triton.cdiv(width, tile.n) * triton.cdiv(num_tokens, tile.m),)](
+    _linear[(cdiv(width, tile.n) * cdiv(num_tokens, tile.m),)](
         x, weight, bias, out, x.stride(0), weight.stride(0), out.stride(0), num_tokens, num_prefetching,
         N=width, K=depth, BLOCK_M=tile.m, BLOCK_N=tile.n, BLOCK_K=tile.k,
         num_warps=tile.num_warps, num_stages=tile.num_stages, **launch_options(x),

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-import triton
+from crossrank.toolchain.cuda.sizes import next_power_of_2
 
 
 class Tile(NamedTuple):
@@ -31,7 +31,7 @@ def suits_library(width: int, itemsize: int) -> bool:
 
 def for_vectors(num_tokens: int, depth: int) -> Tile:
     """All of a program's loads are in flight at once, if the rows aren't too long."""
-    k = min(triton.next_power_of_2(max(depth, 16)), 4096)
+    k = min(next_power_of_2(max(depth, 16)), 4096)
     num_warps = 8 if k > 1024 else 4
     return Tile(1, 4096 // k, k, num_warps) if num_tokens == 1 else Tile(2, max(8192 // k, 4), k, num_warps)
 

@@ -8,6 +8,7 @@ from crossrank.kernels.cuda import await_inputs, launch_options, silu
 from crossrank.kernels.dense.cuda import vector_products
 from crossrank.numerics.cuda import narrow, widen
 from crossrank.toolchain.cuda.jit import device_function
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 
 def direct_experts(
@@ -19,20 +20,20 @@ def direct_experts(
     rows, block = _tile(hidden, 4096)
     # Left to itself, the assembler saves registers by issuing a program's loads in four rounds. Scalar loads need more.
     registers = None if hidden % 16 else 32 * x.itemsize
-    _gate_and_up[(triton.cdiv(width, rows) * len(inner),)](
+    _gate_and_up[(cdiv(width, rows) * len(inner),)](
         x, w13, ids, inner, x.stride(0), *w13.stride()[:2], ids.stride(0), first_expert,
         ROWS=rows, BLOCK=block, maxnreg=registers, **shape,
     )  # fmt: skip
     rows, block = _tile(width, 2048)
     num_early = min(top_k, 24 // x.itemsize) if width <= block else 0  # as many slots' rows as 96 registers hold
-    _down_and_sum[(triton.cdiv(hidden, rows) * num_tokens,)](
+    _down_and_sum[(cdiv(hidden, rows) * num_tokens,)](
         inner, w2, ids, weights, out, *w2.stride()[:2], ids.stride(0), weights.stride(0), out.stride(0), first_expert,
         ROWS=rows, BLOCK=block, EARLY=num_early, **shape,
     )  # fmt: skip
 
 
 def _tile(depth: int, size: int) -> tuple[int, int]:
-    block = min(triton.next_power_of_2(depth), size)
+    block = min(next_power_of_2(depth), size)
     return size // block, block
 
 

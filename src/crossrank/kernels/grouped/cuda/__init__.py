@@ -13,6 +13,7 @@ from crossrank.kernels.grouped.cuda.schedule import Schedule, load_tile, plan
 from crossrank.numerics.cuda import decode, dot, narrow, widen
 from crossrank.toolchain.cuda.cards import limits_of
 from crossrank.toolchain.cuda.jit import device_function
+from crossrank.toolchain.cuda.sizes import cdiv
 
 _SCALE_GROUP = tl.constexpr(reference.SCALE_GROUP)
 
@@ -53,7 +54,7 @@ def multiply(
         if x.ndim == 2 and row_to_slot is None:
             x_blocks = TensorDescriptor.from_tensor(x, [schedule.tile_rows, tile.k])
     most_programs = limits.multiprocessors * (1 if tile.persistent else tiles.PROGRAMS)
-    _multiply[(min(schedule.max_tiles * triton.cdiv(width, columns), most_programs),)](
+    _multiply[(min(schedule.max_tiles * cdiv(width, columns), most_programs),)](
         _layout(x), _layout(weight), None if scales is None else _layout(scales), _layout(out),
         x_blocks, weight_blocks, row_to_slot, schedule.table,
         TOP_K=top_k, N=width, K=depth, HALVES=halves, BLOCK_M=schedule.tile_rows, BLOCK_N=columns, BLOCK_K=tile.k,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from crossrank.kernels.cuda import await_inputs, launch_options
 from crossrank.toolchain.cuda.jit import device_function
+from crossrank.toolchain.cuda.sizes import cdiv
 
 _BLOCK = tl.constexpr(512)
 
@@ -22,16 +23,20 @@ class Schedule(NamedTuple):
 
 def plan(x: Tensor, sizes: Tensor, offsets: Tensor | None, tile_rows: int) -> Schedule:
     """Tiles for x [rows, K], or for x [E, capacity, K], where rows count from each expert's own first."""
-    num_experts, limit = len(sizes), x.shape[-2]
-    if x.ndim == 3:
-        max_tiles = num_experts * triton.cdiv(limit, tile_rows)
-    else:
-        max_tiles = min(limit // tile_rows + num_experts, limit)
-    table = sizes.new_empty(1 + 3 * max_tiles)
-    _plan[(num_experts,)](
-        sizes, offsets, table, limit, max_tiles, num_experts, x.ndim == 3, tile_rows, **launch_options(x)
-    )
-    return Schedule(table, max_tiles, tile_rows)
+    num_experts, limit, padded = sizes.numel(), x.shape[-2], x.ndim == 3
+    max_tiles = num_experts * cdiv(limit, tile_rows) if padded else most_tiles(limit, num_experts, tile_rows)
+    schedule = Schedule(sizes.new_empty(1 + 3 * max_tiles), max_tiles, tile_rows)
+    fill(schedule, sizes, offsets, limit, padded=padded)
+    return schedule
+
+
+def most_tiles(num_rows: int, num_experts: int, tile_rows: int) -> int:
+    return min(num_rows // tile_rows + num_experts, num_rows)
+
+
+def fill(schedule: Schedule, sizes: Tensor, offsets: Tensor | None, limit: int, *, padded: bool) -> None:
+    (table, max_tiles, tile_rows), count = schedule, sizes.numel()
+    _plan[(count,)](sizes, offsets, table, limit, max_tiles, count, padded, tile_rows, **launch_options(sizes))
 
 
 @device_function

@@ -33,9 +33,13 @@ class _Shape(NamedTuple):
     paired: int
 
 
+def plan_products(sizes: Tensor, num_rows: int, itemsize: int, plan: Tensor) -> None:
+    """The threads need none."""
+
+
 def expert_product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, sizes: Tensor, row_to_slot: Tensor | None, top_k: int,
-    transposed: bool, out: Tensor,
+    x: Tensor, weight: Tensor, bias: Tensor | None, sizes: Tensor, plan: Tensor, row_to_slot: Tensor | None,
+    top_k: int, transposed: bool, out: Tensor,
 ) -> None:  # fmt: skip
     groups, slots = Groups(len(out), tape.address(sizes)), tape.address(row_to_slot)
     if not transposed:

@@ -6,23 +6,33 @@ from torch import Tensor
 
 from crossrank.kernels.cuda import await_inputs, launch_options
 from crossrank.kernels.grouped.cuda import is_aligned, multiply, tiles
-from crossrank.kernels.grouped.cuda.schedule import load_tile, plan
+from crossrank.kernels.grouped.cuda.schedule import Schedule, fill, load_tile, most_tiles
 from crossrank.numerics.cuda import dot, narrow, widen
 from crossrank.toolchain.cuda.cards import limits_of
+from crossrank.toolchain.cuda.sizes import cdiv
 
 _EXPERTS = tl.constexpr(256)
 
 
+def plan_products(sizes: Tensor, num_rows: int, itemsize: int, plan: Tensor) -> None:
+    fill(_schedule(plan, num_rows, sizes.numel(), itemsize), sizes, None, num_rows, padded=False)
+
+
+def _schedule(table: Tensor, num_rows: int, num_experts: int, itemsize: int) -> Schedule:
+    tile_rows = tiles.num_rows(num_rows / num_experts, itemsize)
+    return Schedule(table, most_tiles(num_rows, num_experts, tile_rows), tile_rows)
+
+
 def expert_product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, sizes: Tensor, row_to_slot: Tensor | None, top_k: int,
-    transposed: bool, out: Tensor,
+    x: Tensor, weight: Tensor, bias: Tensor | None, sizes: Tensor, plan: Tensor, row_to_slot: Tensor | None,
+    top_k: int, transposed: bool, out: Tensor,
 ) -> None:  # fmt: skip
-    schedule = plan(out, sizes, None, tiles.num_rows(len(out) / len(weight), x.itemsize))
+    schedule = _schedule(plan, out.shape[0], sizes.numel(), x.itemsize)
     if bias is None and not transposed:
         return multiply(x, weight, schedule, out, row_to_slot=row_to_slot, top_k=top_k)
     limits, (depth, width) = limits_of(x.device), (x.shape[1], out.shape[1])
     tile = tiles.for_product(schedule.tile_rows, x.itemsize, depth > 0 and _is_tuned(x, weight), limits)
-    programs = min(schedule.max_tiles * triton.cdiv(width, tile.n), limits.multiprocessors * tiles.PROGRAMS)
+    programs = min(schedule.max_tiles * cdiv(width, tile.n), limits.multiprocessors * tiles.PROGRAMS)
     _biased_product[(programs,)](
         x, weight, bias, out, row_to_slot, schedule.table,
         x.stride(0), *(weight.mT if transposed else weight).stride(), 0 if bias is None else bias.stride(0),
@@ -35,7 +45,7 @@ def expert_outer(a: Tensor, b: Tensor, sizes: Tensor, out: Tensor) -> None:
     """An expert has few rows beside its weight's size, so two programs share a multiprocessor: one stores, one adds."""
     num_experts, height, width = out.shape
     block = 128 if _is_tuned(a, b) else 64
-    _outer[(num_experts * triton.cdiv(height, block) * triton.cdiv(width, block),)](
+    _outer[(num_experts * cdiv(height, block) * cdiv(width, block),)](
         a, b, sizes, out, a.stride(0), b.stride(0), *out.stride()[:2], len(a), E=num_experts, M=height, N=width,
         BLOCK=block, BLOCK_K=128 // a.itemsize, num_warps=4, num_stages=3, **launch_options(a),
     )  # fmt: skip

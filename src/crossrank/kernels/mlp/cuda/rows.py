@@ -9,6 +9,7 @@ from torch import Tensor
 from crossrank.kernels.cuda import await_inputs, launch_options, sigmoid, tile_place, tiling
 from crossrank.numerics.cuda import narrow, widen
 from crossrank.toolchain.cuda.jit import device_function
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 
 def activate(
@@ -27,8 +28,8 @@ def combine_gradients(
     grad: Tensor, rows: Tensor, slot_to_row: Tensor, weights: Tensor, rows_grad: Tensor, weights_grad: Tensor
 ) -> None:
     tensors, width = (grad, rows, slot_to_row, weights, rows_grad, weights_grad), rows.shape[1]
-    block = min(triton.next_power_of_2(width), 2048)
-    _combine_gradients[(triton.cdiv(weights.numel(), 2048 // block),)](
+    block = min(next_power_of_2(width), 2048)
+    _combine_gradients[(cdiv(weights.numel(), 2048 // block),)](
         *tensors, *(tensor.stride(0) for tensor in tensors), weights.numel(), len(rows),
         TOP_K=weights.shape[1], WIDTH=width, SLOTS=2048 // block, BLOCK=block, **launch_options(rows),
     )  # fmt: skip

@@ -11,6 +11,7 @@ from torch import Tensor
 from crossrank.kernels.cuda import await_inputs, launch_options
 from crossrank.toolchain import target
 from crossrank.toolchain.cuda.jit import device_function
+from crossrank.toolchain.cuda.sizes import cdiv
 
 _FEW_SLOTS = 4096
 _CHUNK = 128
@@ -21,16 +22,14 @@ _SLOTS_A_PROGRAM = 256 if target.INTERPRETED else 8
 def expert_index(ids: Tensor, slot_to_row: Tensor, row_to_slot: Tensor, sizes: Tensor) -> None:
     num_slots, num_experts, early = len(ids), len(sizes), launch_options(ids)
     if num_slots <= _FEW_SLOTS:
-        _rank_all[(triton.cdiv(max(num_slots, num_experts), _SLOTS_A_PROGRAM),)](
+        _rank_all[(cdiv(max(num_slots, num_experts), _SLOTS_A_PROGRAM),)](
             ids, slot_to_row, row_to_slot, sizes, num_slots, num_experts, _SLOTS_A_PROGRAM, 1024, num_warps=8, **early
         )
         return
-    num_chunks = triton.cdiv(num_slots, _CHUNK)
+    num_chunks = cdiv(num_slots, _CHUNK)
     counts = ids.new_empty(num_chunks, num_experts + 1)
     _rank_chunk[(num_chunks,)](ids, slot_to_row, counts, num_slots, num_experts, _CHUNK, **early)
-    _scan_chunks[(triton.cdiv(num_experts + 1, 8),)](
-        counts, sizes, num_chunks, num_experts, 1024, 8, num_warps=16, **early
-    )
+    _scan_chunks[(cdiv(num_experts + 1, 8),)](counts, sizes, num_chunks, num_experts, 1024, 8, num_warps=16, **early)
     _place_chunk[(num_chunks,)](ids, counts, sizes, slot_to_row, row_to_slot, num_slots, num_experts, _CHUNK, **early)
 
 
