@@ -129,5 +129,14 @@ def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
 
 def is_called_by_load_planner() -> bool:
     """Whether the caller was called by `torch.distributed.checkpoint`, to compare a tensor with the saved one."""
+    return _callers_caller() == "create_default_local_load_plan"
+
+
+def is_called_by_flight_recorder() -> bool:
+    """Whether the caller was called by PyTorch 2.16, to see if a new group has a C++ backend that it can record."""
+    return _callers_caller() == "_maybe_attach_flight_recorder"
+
+
+def _callers_caller() -> str:
     frame: Any = inspect.currentframe()
-    return frame.f_back.f_back.f_code.co_name == "create_default_local_load_plan"
+    return str(frame.f_back.f_back.f_back.f_code.co_name)

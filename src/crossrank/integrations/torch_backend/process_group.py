@@ -20,7 +20,7 @@ from crossrank.integrations.torch_backend.messages import Messages
 from crossrank.integrations.torch_backend.runner import Call, Runner
 from crossrank.integrations.torch_backend.work import Work, WorkOfMany
 from crossrank.runtime.group import LONGEST_TIMEOUT, Group
-from crossrank.toolchain.torch_private import is_profiling
+from crossrank.toolchain.torch_private import is_called_by_flight_recorder, is_profiling
 
 # mypy: disable-error-code="override, assignment"
 
@@ -202,6 +202,8 @@ class ProcessGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
+        if is_called_by_flight_recorder():
+            return []
         return [torch.device("cpu"), *[torch.device("cuda")] * (torch.cuda.device_count() > 0)]
 
     def _get_backend(self, device: torch.device) -> Any:
