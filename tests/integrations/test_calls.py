@@ -139,15 +139,6 @@ def go_beyond_gloo(rank, size, device):
     with dist._coalescing_manager(device=device):
         dist.isend(ones(rank + 0.0), (rank + 1) % size), dist.irecv(y, (rank - 1) % size)
     assert (x[0], y[0]) == (7, (rank - 1) % size)
-    for _ in range(2):
-        part = dist.split_group(split_ranks=[[0, 2]], group_desc="even")
-        if rank == 1:
-            assert part in (None, dist.GroupMember.NON_GROUP_MEMBER)
-            continue
-        dist.all_reduce(x := ones(rank + 1.0), group=part)
-        assert (x[0], dist.get_process_group_ranks(part), part.group_desc) == (4, [0, 2], "even")
-        alone = dist.split_group(part, [[0], [1]])
-        assert dist.get_process_group_ranks(alone) == [rank]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         dist.all_reduce(ones()), dist.broadcast(ones(), 0, async_op=True).wait()
     assert {"crossrank:all_reduce", "crossrank:broadcast"} <= {event.name for event in profile.events()}
@@ -158,6 +149,15 @@ def go_beyond_gloo(rank, size, device):
         dist.new_group(backend="cpu:crossrank,cuda:nccl")
     with pytest.warns(UserWarning, match="pg_options"):
         dist.new_group(pg_options=dist.ProcessGroupGloo._Options())
+    for _ in range(2):
+        part = dist.split_group(split_ranks=[[0, 2]], group_desc="even")
+        if rank == 1:
+            assert part in (None, dist.GroupMember.NON_GROUP_MEMBER)
+            continue
+        dist.all_reduce(x := ones(rank + 1.0), group=part)
+        assert (x[0], dist.get_process_group_ranks(part), part.group_desc) == (4, [0, 2], "even")
+    if rank != 1:  # last, since PyTorch names new groups by a count of its own, which now differs between the ranks
+        assert dist.get_process_group_ranks(dist.split_group(part, [[0], [1]])) == [rank]
 
 
 def test_premultiplied_sums_splitting_coalescing_profiling_and_warnings(ranks):
