@@ -27,7 +27,7 @@ from crossrank.runtime.group import Group
 
 _BUILT_IN = ("eager", "grouped_mm", "batched_mm")
 _QWEN3_30B = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
-_ROUNDS, _NEW_TOKENS = 3, 24
+_ROUNDS, _NEW_TOKENS = 7, 8
 
 
 def _report(title: str, times: dict[str, float], unit: str) -> None:

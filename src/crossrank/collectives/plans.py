@@ -1,7 +1,7 @@
 """Prepares a call for a group's island or network, and keeps the plan."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from crossrank.collectives import on_island
@@ -23,10 +23,18 @@ def prepare(group: Group, key: Hashable, call: Call) -> Plan:
 
     guarded: Plan = in_turn(plan)
     if start := getattr(plan, "at_addresses", None):
-        bind = getattr(plan, "bind", None) or functools.partial(functools.partial, start)
-        vars(guarded).update(at_addresses=in_turn(start), bind_out_of_turn=bind)
+        vars(guarded)["at_addresses"] = in_turn(start)
+        if not isinstance(call, Transfer):
+            vars(guarded)["bind_out_of_turn"] = functools.partial(_bind, plan)
     internals.keep_plan(key, guarded)
     return guarded
+
+
+def _bind(plan: Any, src: int, dst: int) -> Callable[[], None]:
+    bind = getattr(plan, "bind", None)
+    start: Callable[[], None] = bind(src, dst) if bind else functools.partial(plan.at_addresses, src, dst)
+    vars(start)["plan"] = plan  # which owns what the start points to
+    return start
 
 
 def build(group: Group, call: Call) -> Plan:

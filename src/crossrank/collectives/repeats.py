@@ -19,7 +19,8 @@ from crossrank.runtime.group import Group
 from crossrank.toolchain import torch_private
 
 Options = tuple[Any, ...]  # a call's name, and all its arguments but the tensors and the group
-Repeat = Callable[[Any, Any], bool]
+
+_MOST_PAIRS = 64  # of addresses for which a call from one tensor to another is kept ready
 
 
 def ran(group: Group, options: Options, x: Any, out: Any) -> bool:
@@ -27,12 +28,14 @@ def ran(group: Group, options: Options, x: Any, out: Any) -> bool:
     if is_dynamo_compiling():
         return False
     try:
-        repeat: Repeat = group.internals.plans[options, (x if out is None else out).nbytes]
-        if not all_have_strides(x, out):
+        repeat, alike, starts = group.internals.plans[options, (x if out is None else out).nbytes]
+        # Of the tensors that have no strides, only a nested one has an address.
+        start = starts and starts.get((x.data_ptr(), out.data_ptr()))
+        if (x.is_nested or out.is_nested or not alike(x, out)) if start else not all_have_strides(x, out):
             return False
     except (KeyError, AttributeError, TypeError, RuntimeError):
         return False
-    return repeat(x, out)
+    return bool(start and group.internals.turn.run_if_free(start) or repeat(x, out))
 
 
 def run(
@@ -53,6 +56,7 @@ def run(
     sources, targets = Addresses(), Addresses()
     start, bind = getattr(plan, "at_addresses", None), getattr(plan, "bind_out_of_turn", None)
     starts: dict[int, Callable[[], None]] = {}
+    starts_of_pairs: dict[tuple[int, int], Callable[[], None]] = {}
     shortcut = (alike, starts, *options[1:]) if start and options[0] == "all_reduce" else None
 
     def in_place(x: Any, out: Any) -> bool:
@@ -63,7 +67,6 @@ def run(
                 if len(starts) >= len(sources):  # which has been cleared
                     starts.clear()
                 starts[address] = bind(address, address)
-                vars(starts[address])["plan"] = plan  # which owns what the start points to
             internals.turn.shortcut = shortcut
         plan(x, x)
         return True
@@ -88,8 +91,10 @@ def run(
             return False
         if before < target - source < after and target - source != in_place_at:
             return False
+        if bind and len(starts_of_pairs) < _MOST_PAIRS:
+            starts_of_pairs[source, target] = bind(source, target)
         start(source, target) if start else plan(x, out)
         return True
 
     repeat = writing if x is None else reading if out is None else in_place if x is out else both
-    internals.plans[options, (src if out is None else dst).nbytes] = repeat
+    internals.plans[options, (src if out is None else dst).nbytes] = repeat, alike, starts_of_pairs

@@ -56,6 +56,21 @@ class Turn:
             if self.holder == me:
                 self.holder, self.free = None, True
 
+    def run_if_free(self, function: Callable[[], object]) -> bool:
+        """The quickest way. `is_held_here` then finds the holder by its variable."""
+        if self.queue:
+            return False
+        try:
+            del self.free
+        except AttributeError:
+            return False
+        held_turn = self
+        try:
+            function()
+        finally:
+            held_turn.free = True
+        return True
+
     def is_held_here(self) -> bool:
         if hasattr(self, "free") or self.holder is not None:
             return self.holder == get_ident()
