@@ -1,5 +1,6 @@
 """Random checkpoints made with transformers and saved in the published tensor layouts, with its results."""
 
+import copy
 import functools
 import json
 import sys
@@ -11,6 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 _COMMON = {"vocab_size": 131, "hidden_size": 32, "max_position_embeddings": 160, "eos_token_id": None}
+_THREE_WAYS = {"num_hidden_layers": 2, "hidden_size": 48, "intermediate_size": 40, "head_dim": 16}
+_THREE_WAYS |= {"num_attention_heads": 6, "num_key_value_heads": 6}  # for tensor mode on 1 to 3 ranks
 _FAMILIES = {
     "granitemoe": (
         "GraniteMoe",
@@ -27,6 +30,34 @@ _FAMILIES = {
             "residual_multiplier": 0.6,
             "logits_scaling": 2.0,
             "rms_norm_eps": 0.01,
+        },
+    ),
+    "llama": (
+        "Llama",
+        {
+            **_THREE_WAYS,
+            "tie_word_embeddings": True,
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "rope_theta": 500.0,
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 32,
+            },
+        },
+    ),
+    "mixtral": ("Mixtral", {**_THREE_WAYS, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen3": (
+        "Qwen3",
+        {
+            **_THREE_WAYS,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 1000.0,
+                "factor": 4.0,
+                "original_max_position_embeddings": 40,
+            },
         },
     ),
     "qwen3_moe": (
@@ -95,7 +126,7 @@ class RandomModel:
         import transformers
 
         name, fields = _FAMILIES[family]
-        config = getattr(transformers, f"{name}Config")(**{**_COMMON, **fields, **changes})
+        config = getattr(transformers, f"{name}Config")(**copy.deepcopy({**_COMMON, **fields, **changes}))
         torch.manual_seed(0)
         with pytest.MonkeyPatch.context() as patch, torch.device(device):
             # Where these are installed, some versions of transformers call their CUDA kernels on CPU tensors too.
@@ -204,8 +235,14 @@ def _publish(family, config, tensors, folder):
         tensors = _renamed(tensors, "experts.gate_up_proj", "input_linear.weight")
         tensors = _renamed(tensors, "experts.down_proj", "output_linear.weight")
         tensors = _renamed(tensors, "router.weight", "router.layer.weight")
-    elif family == "qwen3_moe":
+    elif family != "qwen3_5_moe":
         tensors = dict(pair for name, tensor in tensors.items() for pair in _one_tensor_an_expert(name, tensor))
+        if family == "mixtral":
+            for names in (".mlp.", ".block_sparse_moe."), ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2"):
+                tensors = _renamed(tensors, *names)
+        elif family != "qwen3_moe":
+            config["rope_scaling"] = dict(config.pop("rope_parameters"))
+            config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
     else:
         config = {"model_type": family, "text_config": config, "vision_config": {"hidden_size": 7}}
         tensors = _renamed(tensors, "model.", "model.language_model.")

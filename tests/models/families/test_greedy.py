@@ -8,11 +8,15 @@ from support.layouts import laid_out
 
 LAYOUTS = {
     "granitemoe": {"tensor": (1, 2), "data": (1, 2, 3)},
+    "llama": {"tensor": (1, 2, 3), "data": (2,)},
+    "mixtral": {"tensor": (1, 3), "data": (2, 3)},
+    "qwen3": {"tensor": (1, 2), "data": (3,)},
     "qwen3_moe": {"tensor": (1, 2, 4), "data": (1, 2, 4)},
     "qwen3_5_moe": {"tensor": (1, 2, 4), "data": (1, 2, 4)},
 }
 # Triton's interpreter takes seconds a step, so the other layouts are slow tests there.
 QUICK = {("granitemoe", "tensor", 2), ("qwen3_5_moe", "tensor", 1)}
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 20}
 CASES = [
     pytest.param(
         backend,
@@ -48,6 +52,13 @@ def test_a_batch_of_prompts_that_join_and_leave(backend, ranks, family, parallel
             "granitemoe",
             {"attention_bias": True, "tie_word_embeddings": False, "num_local_experts": 1, "num_experts_per_tok": 1},
         ),
+        (
+            "llama",
+            {"attention_bias": True, "rope_parameters": {"rope_type": "linear", "rope_theta": 9.0, "factor": 3.0}},
+        ),
+        ("mixtral", {"num_key_value_heads": 2, "head_dim": None, "sliding_window": 160}),
+        ("qwen3_moe", {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 2.0, "truncate": False}}),
+        ("qwen3_5_moe", {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}}),
         ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": False, "moe_intermediate_size": 12}),
         ("qwen3_5_moe", {"layer_types": ["full_attention", "linear_attention"], "shared_expert_intermediate_size": 5}),
     ],

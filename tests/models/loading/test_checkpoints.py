@@ -43,7 +43,7 @@ def copy_of(family, folder, **changes):
 @pytest.mark.parametrize(
     ("family", "changes", "expected"),
     [
-        ("granitemoe", {"model_type": "llama"}, "family 'llama' is unknown; crossrank runs granitemoe, qwen3_moe"),
+        ("granitemoe", {"model_type": "gpt2"}, "family 'gpt2' is unknown; crossrank runs granitemoe, llama"),
         ("granitemoe", {"hidden_size": None}, "config.json lacks hidden_size"),
         ("granitemoe", {"num_hidden_layers": "2"}, "num_hidden_layers"),
         ("granitemoe", {"num_hidden_layers": 0}, "num_hidden_layers in config.json should be a positive integer"),
@@ -53,13 +53,24 @@ def copy_of(family, folder, **changes):
         ("granitemoe", {"num_experts_per_tok": 6}, "to 6 of only 5 experts"),
         ("granitemoe", {"hidden_act": "gelu"}, "sets hidden_act to 'gelu'"),
         ("granitemoe", {"quantization_config": {"bits": 4}}, "is quantised"),
-        ("qwen3_moe", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "sets rope_type to 'yarn'"),
+        ("qwen3_moe", {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}, "sets rope_type to 'dynamic'"),
+        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 0.0}}, "frequencies that aren't finite"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "isn't a valid config"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"mlp_bias": True}, "sets mlp_bias to True"),
+        ("mixtral", {"sliding_window": 64}, "sliding_window of 64"),
+        ("qwen3", {"use_sliding_window": True}, "sets use_sliding_window to True"),
         ("qwen3_moe", {"use_sliding_window": True}, "sets use_sliding_window to True"),
         ("qwen3_5_moe", {"layer_types": ["full_attention", "sliding"]}, "layer_types"),
     ],
 )
 def test_a_bad_config(refusal, tmp_path, family, changes, expected):
     assert expected in refusal(copy_of(family, tmp_path, **changes))
+
+
+def test_yarn_stretches_the_context(tmp_path):
+    yarn = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 100}
+    assert Checkpoint.open(copy_of("qwen3", tmp_path, rope_scaling=yarn)).config.count("max_position_embeddings") == 800
 
 
 def test_a_nested_field_shadows_no_other(tmp_path):

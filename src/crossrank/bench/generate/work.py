@@ -17,6 +17,8 @@ class Work:
         weights = Weights(RandomTensors(meta), meta, setup.dtype)
         model = build_model(config, weights, Shard("tensor", 0, 1))
         routed = [layer.mlp for layer in model.layers if isinstance(layer.mlp, SplitExperts)]
+        if not routed:
+            raise ValueError("this benchmark's floors are for models with experts; --only serving takes a dense one")
         experts = routed[-1]
         self.weight_bytes, self._itemsize = weights.num_bytes, setup.dtype.itemsize
         self.num_experts, self.top_k = len(experts.w2) - experts.num_shared, experts.top_k

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from crossrank.models.families import granite_moe, qwen3_5_moe, qwen3_moe
+from crossrank.models.families import granite_moe, llama, mixtral, qwen3, qwen3_5_moe, qwen3_moe
 from crossrank.models.layers.decoder import Decoder
 from crossrank.models.loading.config import Config
 from crossrank.models.loading.weights import Weights
@@ -10,6 +10,9 @@ from crossrank.models.shard import Shard
 
 FAMILIES: dict[str, Callable[[Config, Weights, Shard], Decoder]] = {
     "granitemoe": granite_moe.build,
+    "llama": llama.build,
+    "mixtral": mixtral.build,
+    "qwen3": qwen3.build,
     "qwen3_moe": qwen3_moe.build,
     "qwen3_5_moe": qwen3_5_moe.build,
 }

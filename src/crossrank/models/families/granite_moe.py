@@ -1,9 +1,10 @@
 """Granite MoE: attention and experts in every layer, with four multipliers."""
 
-from crossrank.models.layers.attention import Attention, Rotary, head_size
+from crossrank.models.layers.attention import Attention, head_size
 from crossrank.models.layers.decoder import Decoder, Layer
 from crossrank.models.layers.mlp import load_experts
 from crossrank.models.layers.plain import Norm
+from crossrank.models.layers.rotary import Rotary
 from crossrank.models.layers.vocabulary import Vocabulary
 from crossrank.models.loading.config import Config
 from crossrank.models.loading.weights import Weights

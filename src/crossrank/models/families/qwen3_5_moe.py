@@ -1,10 +1,11 @@
 """Qwen3.5 and 3.6 MoE, text only: the gated delta rule or gated attention, then experts beside a shared one."""
 
-from crossrank.models.layers.attention import Attention, Rotary, head_size
+from crossrank.models.layers.attention import Attention, head_size
 from crossrank.models.layers.decoder import Decoder, Layer, Mixer
 from crossrank.models.layers.delta import GatedDelta
 from crossrank.models.layers.mlp import load_experts
 from crossrank.models.layers.plain import Norm
+from crossrank.models.layers.rotary import Rotary
 from crossrank.models.layers.vocabulary import Vocabulary
 from crossrank.models.loading.config import Config
 from crossrank.models.loading.weights import Weights

@@ -2,32 +2,15 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from crossrank import kernels
 from crossrank.models.batch import Batch, CacheSpec, Form
 from crossrank.models.layers.plain import Linear, Norm
+from crossrank.models.layers.rotary import Rotary
 from crossrank.models.loading.config import Config
 from crossrank.models.loading.weights import Weights
 from crossrank.models.shard import Shard
-
-
-class Rotary:
-    """The table of cosines and sines that all of a model's layers share."""
-
-    def __init__(self, config: Config, size: int) -> None:
-        rotary = config.section("rope_parameters")
-        rotary.require("rope_type", "default")
-        if size % 2 or size == 0:
-            raise ValueError(f"config.json implies a rotary embedding of {size} dimensions, which can't be paired")
-        self._frequencies = 1.0 / rotary.number("rope_theta") ** (torch.arange(0, size, 2).float() / size)
-        self.table = torch.empty(0, size)
-
-    def extend(self, context: int, device: torch.device) -> None:
-        if len(self.table) != context:
-            angles = torch.arange(context, device=device)[:, None] * self._frequencies.to(device)
-            self.table = torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
 class Attention:

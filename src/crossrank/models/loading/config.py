@@ -8,6 +8,8 @@ from typing import Any
 
 from crossrank.errors import require_extra
 
+SCALED_ROTARIES = "linear", "llama3", "yarn"  # those whose frequencies don't change with a sequence's length
+
 _OF_THE_WHOLE = "model_type", "dtype", "torch_dtype", "tie_word_embeddings", "quantization_config"
 _OUTER_FIRST = "eos_token_id", "transformers_weights"  # as transformers reads them
 
@@ -39,11 +41,27 @@ def read_config(file: Path, families: Collection[str]) -> "Config":
         raise ValueError(f"this version of transformers doesn't know {family}; upgrade it")
     kind = classes[family].sub_configs.get("text_config", classes[family])
     try:
-        fields = kind(**{name: value for name, value in stated.items() if name != "model_type"}).to_dict()
+        parsed = kind(**{name: value for name, value in stated.items() if name != "model_type"})
+        fields = parsed.to_dict() | _scaled_rotary(parsed)
     except Exception as error:  # its checks raise many kinds
         raise ValueError(f"{file} isn't a valid config: {' '.join(str(error).split())}") from None
     fields |= {name: stated[name] for name in _OUTER_FIRST if name in stated}
     return Config(fields | {"model_type": family}, {kind.attribute_map.get(name, name) for name in stated})
+
+
+def _scaled_rotary(parsed: Any) -> dict[str, Any]:
+    """transformers works out the frequencies, which then travel to the ranks among the fields."""
+    rotary = parsed.rope_parameters
+    if (kind := rotary.get("rope_type")) not in SCALED_ROTARIES:
+        return {}
+    frequencies, amplitude = require_extra("transformers", "models").ROPE_INIT_FUNCTIONS[kind](parsed, "cpu")
+    if not frequencies.isfinite().all():
+        raise ValueError(f"its {kind} rotary embedding has frequencies that aren't finite")
+    fields = {"rope_parameters": rotary | {"frequencies": frequencies.tolist(), "amplitude": amplitude}}
+    if kind == "yarn" and rotary.get("factor"):  # Qwen's instructions add this and leave the stated context as it was
+        stretched = int(rotary["original_max_position_embeddings"] * rotary["factor"])
+        fields["max_position_embeddings"] = max(parsed.max_position_embeddings, stretched)
+    return fields
 
 
 class Config:

@@ -6,6 +6,9 @@ from torch import Tensor
 
 from crossrank.models.loading.weights import Weights
 
+_STACKED = ("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight")
+_SEPARATE = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+
 
 class Swiglu(NamedTuple):
     """The stored weights of n layers of width I."""
@@ -20,19 +23,20 @@ class Swiglu(NamedTuple):
         return [Swiglu(*part) for part in zip(*parts, strict=True)]
 
 
-def stored_mlp(weights: Weights, name: str, hidden: int, width: int) -> Swiglu:
-    gate, up = (weights.stored(f"{name}.{part}_proj.weight", width, hidden) for part in ("gate", "up"))
-    return Swiglu(gate[None], up[None], weights.stored(f"{name}.down_proj.weight", hidden, width)[None])
+def stored_mlp(weights: Weights, name: str, hidden: int, width: int, parts: tuple[str, ...] = _SEPARATE[0]) -> Swiglu:
+    shapes = (width, hidden), (width, hidden), (hidden, width)
+    pairs = zip(parts, shapes, strict=True)
+    return Swiglu(*(weights.stored(f"{name}.{part}.weight", *shape)[None] for part, shape in pairs))
 
 
 def stored_experts(weights: Weights, name: str, hidden: int, width: int, count: int, own: range) -> list[Swiglu]:
     """The experts in `own`, whether all `count` are stacked in two tensors or each has three of its own."""
-    stacked = ("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight")
-    layout = weights.choose(*(f"{name}.{gate_up}" for gate_up, _ in stacked), f"{name}.experts.0.gate_proj.weight")
-    if layout == len(stacked):
-        return [stored_mlp(weights, f"{name}.experts.{expert}", hidden, width) for expert in own]
-    rows = weights.stored(f"{name}.{stacked[layout][0]}", count, 2 * width, hidden)[own.start : own.stop]
-    columns = weights.stored(f"{name}.{stacked[layout][1]}", count, hidden, width)[own.start : own.stop]
+    firsts = *(gate_up for gate_up, _ in _STACKED), *(f"experts.0.{gate}.weight" for gate, _, _ in _SEPARATE)
+    if (layout := weights.choose(*(f"{name}.{first}" for first in firsts))) >= len(_STACKED):
+        parts = _SEPARATE[layout - len(_STACKED)]
+        return [stored_mlp(weights, f"{name}.experts.{expert}", hidden, width, parts) for expert in own]
+    rows = weights.stored(f"{name}.{_STACKED[layout][0]}", count, 2 * width, hidden)[own.start : own.stop]
+    columns = weights.stored(f"{name}.{_STACKED[layout][1]}", count, hidden, width)[own.start : own.stop]
     return [Swiglu(rows[:, :width], rows[:, width:], columns)]
 
 

@@ -1,0 +1,17 @@
+"""Llama and the models published as one, such as SmolLM2: attention, then one SwiGLU."""
+
+from crossrank.models.layers.decoder import Decoder
+from crossrank.models.layers.mlp import Mlp, load_dense
+from crossrank.models.layers.standard import standard_decoder
+from crossrank.models.loading.config import Config
+from crossrank.models.loading.weights import Weights
+from crossrank.models.shard import Shard
+
+
+def build(config: Config, weights: Weights, shard: Shard) -> Decoder:
+    config.require("mlp_bias", False)
+
+    def mlp(name: str, index: int) -> Mlp:
+        return load_dense(config, weights, shard, f"{name}.mlp")
+
+    return standard_decoder(config, weights, shard, mlp)
