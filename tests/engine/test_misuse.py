@@ -10,11 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import generation
+from support.backends import only_numba
 from support.checkpoints import random_prompts, tiny_chat_model
 from support.disposable import assert_all_end
 from support.unusable import KINDS
 
 import crossrank as cr
+
+LONG_MESSAGE = [[256] * 150 for _ in range(1024)]  # more than a socket holds
 
 
 @pytest.fixture(scope="module")
@@ -57,14 +60,37 @@ def test_unusable_tensors_as_prompts(llm):
                 llm.generate(prompts)
 
 
+def test_a_long_message_reaches_three_idle_ranks():
+    model = tiny_chat_model()
+    with cr.LLM(model.folder, ranks=3, device="cpu", parallel="data", timeout=20, prefix_cache=True) as llm:
+        client, params = llm.internals.client, cr.SamplingParams(1)
+        first, *others = client.submit([client.make_job(prompt, params) for prompt in LONG_MESSAGE], live=False)
+        assert first.result().token_ids == model.greedy(LONG_MESSAGE[0], 1)
+
+
+def disagree_once(group, folder):
+    with cr.LLM(folder, group=group) as llm:
+        endless = llm.submit([1], cr.SamplingParams(150, ignore_eos=True))
+        next(iter(endless)), endless.cancel()
+        with pytest.raises(ValueError, match="different models, prompts or settings"):
+            llm.generate([[1, 2]] * (1 + group.rank), 2)
+        llm.submit([3]).cancel()
+        return llm.generate([[1, 2]], 2)[0].token_ids, generation.stats(llm).num_running
+
+
+@only_numba
+def test_ranks_of_a_group_go_on_after_a_refusal(ranks):
+    assert ranks(2, disagree_once, tiny_chat_model().folder) == [(tiny_chat_model().greedy([1, 2], 2), 0)] * 2
+
+
 @pytest.mark.fault
-@pytest.mark.parametrize("size", [1, 2])
-def test_a_stopped_rank_is_a_stall(size):
-    with cr.LLM(tiny_chat_model().folder, ranks=size, device="cpu", timeout=5) as llm:
+@pytest.mark.parametrize(("size", "prompts"), [(1, "hi"), (2, "hi"), (2, LONG_MESSAGE)], ids=["1", "2", "2-long"])
+def test_a_stopped_rank_is_a_stall(size, prompts):
+    with cr.LLM(tiny_chat_model().folder, ranks=size, device="cpu", timeout=5, max_batch=1024) as llm:
         pids = generation.pids(llm)
         os.kill(pids[-1], signal.SIGSTOP)
         start = time.monotonic()
         with pytest.raises(cr.StallError) as caught:
-            llm.generate("hi")
+            llm.generate(prompts)
         assert caught.value.ranks == [size - 1] and time.monotonic() - start < 10
     assert_all_end(pids)

@@ -36,6 +36,10 @@ class Core:
     def busy(self) -> bool:
         return bool(self._requests or self._queued)
 
+    @property
+    def open_ids(self) -> list[int]:
+        return list(self._requests)
+
     def add(self, id: int, job: Job) -> None:
         request = self._requests[id] = Request(id, job)
         self.scheduler.waiting.append(request)

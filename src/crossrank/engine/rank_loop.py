@@ -92,10 +92,9 @@ def _agree(group: Group, num_steps: int, wait: bool) -> tuple[list[News], int]:
 
     Every rank is sent the same messages, and takes as many as have reached rank 0.
     """
-    if wait:
-        pool_rank.has_post(None)
-    messages: list[list[News]] = []
-    while group.rank == 0 and len(messages) < 64 and pool_rank.has_post(0):
+    # An idle rank reads before the exchange, since a long message reaches the next rank only once this one has it.
+    messages: list[list[News]] = [pool_rank.take_post()] if wait else []
+    while group.rank == 0 and len(messages) < 64 and pool_rank.has_post():
         messages.append(pool_rank.take_post())
     count, num_steps = divmod(exchange_on_host(group, len(messages) << 8 | num_steps)[0], 1 << 8)
     messages += [pool_rank.take_post() for _ in range(count - len(messages))]

@@ -14,8 +14,9 @@ from typing import Any, Protocol
 from crossrank.engine import rank_loop
 from crossrank.engine.core import Core
 from crossrank.engine.exchange import exchange
-from crossrank.engine.rank_loop import Add, Call, Loaded, News, Report
+from crossrank.engine.rank_loop import Add, Call, Cancel, Loaded, News, Report
 from crossrank.engine.setup import Limits, Setup
+from crossrank.errors import Error
 from crossrank.launch.pool import RankPool
 from crossrank.launch.supervisor import GRACE_SECONDS
 from crossrank.runtime.connect import launchers
@@ -94,7 +95,8 @@ class OwnRanks:
             try:
                 self._pool.post(news)
             except Exception as error:
-                self._listener.on_failure(error)
+                if isinstance(error, Error) or not self._pool.closed:  # else the receiver has the cause
+                    self._listener.on_failure(error)
                 return self._pool.abort()
 
     def _receive_all(self) -> None:
@@ -177,11 +179,20 @@ class GroupRanks:
     def _take_news(self) -> None:
         if self._core and (news := [item for _ in range(len(self._outbox)) for item in self._outbox.popleft()]):
             try:
-                # Only some ranks may follow the text.
-                self._check_same([(n.id, n.job._replace(live=False)) if isinstance(n, Add) else n for n in news])
+                self._apply(self._core, news)
             except ValueError as error:
-                return self._listener.on_refusal([item.id for item in news if isinstance(item, Add)], error)
-            rank_loop.apply(self._core, news)
+                self._listener.on_refusal([item.id for item in news if isinstance(item, Add)], error)
+                running = set(self._core.open_ids)
+                with contextlib.suppress(ValueError):  # if these differ too, the requests run to their ends
+                    self._apply(self._core, [item for item in news if isinstance(item, Cancel) and item.id in running])
+
+    def _apply(self, core: Core, news: list[Any]) -> None:
+        """Requests are compared by their places, since a refusal may have left the ranks with different ids."""
+        ids = [*core.open_ids, *(item.id for item in news if isinstance(item, Add))]
+        places = {id: place for place, id in enumerate(ids)}
+        # Only some ranks may follow the text.
+        self._check_same([n.job._replace(live=False) if isinstance(n, Add) else places.get(n.id) for n in news])
+        rank_loop.apply(core, news)
 
     def _check_same(self, value: object) -> None:
         """Steps of one shape on different prompts would pass every collective's check, and give nonsense."""

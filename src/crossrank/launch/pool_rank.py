@@ -30,11 +30,11 @@ def emit(value: Any) -> None:
     _launcher.send_bytes(cloudpickle.dumps(("event", value)))
 
 
-def has_post(seconds: float | None) -> bool:
-    """Whether a value from the pool's `post` has come, after waiting this long for one."""
+def has_post() -> bool:
+    """Whether a value from the pool's `post` has come."""
     assert _launcher is not None
     (poll := select.poll()).register(_launcher, select.POLLIN)
-    return bool(poll.poll(None if seconds is None else 1000 * seconds))
+    return bool(poll.poll(0))
 
 
 def take_post() -> Any:
