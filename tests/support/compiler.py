@@ -7,6 +7,7 @@ of running. It checks that each kernel fits the card, and returns its name, PTX,
 `run_as(card, function)` needs a GPU, and runs on it the tiles and the PTX that an older card would get.
 """
 
+import ast
 import os
 import re
 import subprocess
@@ -99,7 +100,13 @@ def _pretend(card, launch):
             get_current_stream=lambda device: 0,
         )
     )
-    triton.JITFunction.run = launch
+    parse, parsing = ast.parse, threading.RLock()
+
+    def parse_in_turn(*args, **options):  # ranks are threads here, and some Python 3.11s fail if two parse at once
+        with parsing:
+            return parse(*args, **options)
+
+    ast.parse, triton.JITFunction.run = parse_in_turn, launch
     Launch.load = Launch.compile
     Launch._load_and_start = lambda self, stream, *arguments: self.compile(*arguments)
     cards.pretended, target.triton_on_cpu = card, True

@@ -53,7 +53,9 @@ def on_ranks(size, function):
             function(group)
 
     with ThreadPoolExecutor(size) as threads:
-        list(threads.map(run, list(threads.map(join, range(size)))))
+        runs = [threads.submit(run, group) for group in list(threads.map(join, range(size)))]
+    if errors := [run.exception() for run in runs if run.exception()]:
+        raise ExceptionGroup("ranks failed", errors)
 
 
 def qwen(size=1, parallel="tensor", batches=((1, 16), (2, 16), (8, 100), (64, 128))):
