@@ -12,7 +12,8 @@ from crossrank.runtime.group import form
 from crossrank.toolchain import target
 
 TIMEOUT = 120.0  # a peer may be compiling
-_MOST_POOLS = 6 if torch.cuda.is_available() else 16  # a CUDA context takes half a gigabyte
+# Idle pools are bounded by their processes, each of which takes up to half a gigabyte, of a GPU's memory too.
+_MOST_PROCESSES = 24 if torch.cuda.is_available() else 32
 _pools = {}
 
 
@@ -50,7 +51,7 @@ def run(backend, size, function, *args, env=None):
     key = backend, size, tuple(sorted((env or {}).items()))
     pool = _pools.pop(key, None)
     if pool is None or pool.closed:
-        while len(_pools) >= _MOST_POOLS:
+        while _pools and sum(other + 1 for _, other, _ in (key, *_pools)) > _MOST_PROCESSES:
             _pools.pop(next(iter(_pools))).close()
         pool = start(backend, size, env=env)
     _pools[key] = pool
