@@ -20,6 +20,7 @@ from crossrank.engine.scheduler import Scheduler
 from crossrank.ep import ExpertParallel
 from crossrank.kernels import routes
 from crossrank.kernels.dense.cuda import library
+from crossrank.kernels.lookup import look_up
 from crossrank.models.batch import Capacity
 from crossrank.models.loading.tensors import RandomTensors
 from crossrank.models.loading.weights import Weights
@@ -114,6 +115,24 @@ def products():
             kernels.linear(x, weight[0], out_dtype=torch.float32)
             kernels.grouped_matmul(x, weight, sizes)
             kernels.grouped_matmul(x.to(FP8), weight, sizes, scales=torch.empty(num_rows, 16), swiglu=True)
+
+
+def quantized_products():
+    """Each decoder and each size of tile, with the scales that need the most memory."""
+    clamped = kernels.Activation(alpha=1.702, limit=7.0, up_offset=1.0)
+    for format, dtype, counts in [
+        ("fp8", BF16, (1, 16, 64, 1024)),
+        ("mxfp4", BF16, (1, 16, 1024)),
+        ("int4", torch.float16, (64,)),
+        ("int8", torch.float32, (1, 1024)),
+    ]:
+        w13, w2 = (kernels.Weight.quantize(torch.zeros(4, rows, 512), format) for rows in (1024, 512))
+        options = {"up_bias": torch.empty(4, 1024, dtype=dtype), "down_bias": torch.empty(4, 512, dtype=dtype)}
+        look_up(torch.zeros(1, dtype=torch.int32), w2[0], 1.0, dtype)
+        for count in counts:
+            x, shares = torch.empty(count, 512, dtype=dtype), torch.zeros(count, 2)
+            kernels.linear(x, w2[0])
+            kernels.routed_experts(x, w13, w2, shares.int(), shares, activation=clamped, **options)
 
 
 def expert_gradients():
@@ -233,5 +252,5 @@ def fp8():
 
 ALL = [
     *(qwen, qwen_in_tensor_mode, qwen_in_data_mode, fused_products, collectives, slot_order, dispatch_and_combine),
-    *(attention, delta_rule, products, expert_gradients, rows_and_pages, fp8, between_hosts),
+    *(attention, delta_rule, products, quantized_products, expert_gradients, rows_and_pages, fp8, between_hosts),
 ]

@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError(f"--ranks is {args.ranks}, and the launcher started {group.size} processes")
         size = group.size if group else 1 if args.ranks is None else args.ranks
         checkpoint = open_checkpoint(args.model, args.revision, group)
-        setup = Setup(checkpoint, size, args.parallel, args.dtype, args.random_weights)
+        setup = Setup(checkpoint, size, args.parallel, args.dtype, args.random_weights, args.quantize)
         longest = max(_checked(args, file, setup, params), key=len)
 
         out = stack.enter_context(open(os.devnull, "w")) if group and group.rank else sys.stdout

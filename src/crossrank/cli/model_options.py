@@ -4,9 +4,11 @@ import argparse
 from typing import Any
 
 from crossrank.models.loading.checkpoint import DTYPES
+from crossrank.models.loading.policy import POLICIES
 from crossrank.models.shard import PARALLEL_MODES
 
 _OF_LLM = "dtype parallel random_weights max_batch prefill_chunk cache_tokens prefix_cache mps timeout".split()
+_OF_LLM += "quantize", "quantize_activations"
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +23,11 @@ def add_ranks_and_memory(parser: argparse.ArgumentParser) -> Any:
     model.add_argument("--parallel", choices=PARALLEL_MODES, default="tensor", help="default: %(default)s")
     model.add_argument("--device", help="cpu, cuda or cuda:N; default: CUDA where there is a GPU")
     model.add_argument("--dtype", choices=DTYPES, help="default: the checkpoint's")
+    model.add_argument("--quantize", choices=POLICIES, help="convert a plain checkpoint while loading")
+    model.add_argument(
+        "--no-quantize-activations", dest="quantize_activations", action="store_false",
+        help="with quantised weights, never round activations to 8 bits",
+    )  # fmt: skip
     model.add_argument("--mps", action="store_true", help="let ranks that share a GPU run at once")
     model.add_argument("--random-weights", action="store_true", help="run config.json without its weights")
     model.add_argument("--max-batch", type=int, metavar="N", help="sequences that run at once")

@@ -57,6 +57,9 @@ class LLM:
     data mode those count for each rank. With `prefix_cache`, a prompt that begins like an earlier sequence reuses its
     cache. `revision` is a branch, a tag or a commit of a model on the hub.
 
+    A quantised checkpoint stays packed, and `quantize="int8"`, "int4" or "fp8" converts a plain one while loading.
+    Products with such weights may round 16-bit activations to 8 bits, unless `quantize_activations` is false.
+
     Any thread may call `generate`, `stream` or `submit` at any time, and all their requests share the steps.
     """
 
@@ -78,10 +81,13 @@ class LLM:
         progress: bool = False,
         revision: str | None = None,
         prefix_cache: bool = False,
+        quantize: str | None = None,
+        quantize_activations: bool = True,
     ) -> None:
         size = ranks if group is None else group.size
         limits = Limits(max_batch, prefill_chunk, cache_tokens, prefix_cache)
-        setup = Setup(open_checkpoint(name_or_folder, revision, group), size, parallel, dtype, random_weights)
+        checkpoint = open_checkpoint(name_or_folder, revision, group)
+        setup = Setup(checkpoint, size, parallel, dtype, random_weights, quantize, quantize_activations)
         setup.check_weights()
         _ = setup.eos_ids  # a damaged tokenizer shows before any rank starts
         with show_progress("loading the weights", setup.weight_bytes, "B", progress) as on_bytes:

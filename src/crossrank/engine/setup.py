@@ -13,8 +13,10 @@ from crossrank.engine.text import Codec
 from crossrank.models.families import build_model
 from crossrank.models.layers.decoder import Decoder
 from crossrank.models.loading.checkpoint import DTYPES, Checkpoint
+from crossrank.models.loading.formats import reader_for
+from crossrank.models.loading.policy import POLICIES, as_published
 from crossrank.models.loading.tensors import RandomTensors, StoredTensors
-from crossrank.models.loading.weights import Weights
+from crossrank.models.loading.weights import Quantization, Weights
 from crossrank.models.shard import Shard
 from crossrank.runtime.group import Group
 
@@ -46,15 +48,28 @@ class Setup:
         parallel: str = "tensor",
         dtype: torch.dtype | str | None = None,
         random_weights: bool = False,
+        quantize: str | None = None,
+        quantize_activations: bool = True,
     ) -> None:
         """Reads no weight file, so it is quick even for a model that is still to be downloaded."""
         check_positive("ranks", num_ranks)
         if dtype is not None and dtype not in (*DTYPES, *DTYPES.values()):
             raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+        if quantize not in (None, *POLICIES):
+            raise ValueError(f"quantize must be one of {', '.join(POLICIES)}, not {quantize!r}")
+        if not isinstance(quantize_activations, bool):
+            raise TypeError(f"quantize_activations must be True or False, not {quantize_activations!r}")
+        self.quantize, self.quantize_activations = quantize, quantize_activations
         self.num_ranks, self.parallel, self.random_weights = num_ranks, parallel, random_weights
         self.checkpoint = Checkpoint.open(name_or_folder)
         self.dtype = DTYPES[dtype] if isinstance(dtype, str) else dtype or self.checkpoint.dtype
-        model, self.weight_bytes = self._build(Shard(parallel, 0, num_ranks), _META, random_weights=True)
+        self._reader = reader_for(self.checkpoint.config)
+        if self._reader and quantize:
+            raise ValueError(
+                f"the checkpoint is quantised already, as {self._reader.format}; quantize is for plain ones"
+            )
+        model, weights = self._build(Shard(parallel, 0, num_ranks), _META, random_weights=True)
+        self.weight_bytes = weights.num_bytes
         self.context = self.checkpoint.config.count("max_position_embeddings")
         self.codec = Codec(self.checkpoint.folder, model.vocabulary.size, self.context)
 
@@ -70,27 +85,40 @@ class Setup:
 
     def __repr__(self) -> str:
         """Without the folder, which may differ between hosts."""
-        return f"Setup({self.checkpoint.config}, {self.parallel}, {self.dtype}, random_weights={self.random_weights})"
+        options = f"{self.random_weights=}, {self.quantize=}, {self.quantize_activations=}".replace("self.", "")
+        return f"Setup({self.checkpoint.config}, {self.parallel}, {self.dtype}, {options})"
 
     def check_weights(self) -> None:
         """Download any that are missing, then check each file's length and each tensor's name and shape."""
         if not self.random_weights:
             self.checkpoint.download_weights()
-            for rank in range(self.num_ranks if self.parallel == "data" else 1):
-                self._build(Shard(self.parallel, rank, self.num_ranks), _META, random_weights=False)
+            ranks = range(self.num_ranks if self.parallel == "data" else 1)
+            sizes = [
+                self._build(Shard(self.parallel, rank, self.num_ranks), _META, False)[1].num_bytes for rank in ranks
+            ]
+            if self._reader:  # only the tensors tell which layers are quantised
+                self.weight_bytes = sizes[0]
+
+    def outline(self) -> tuple[Decoder, Weights]:
+        """The whole model without data, and what counted its size."""
+        return self._build(Shard("tensor", 0, 1), _META, self.random_weights or not self._reader)
 
     def load(self, group: Group, on_bytes: Callable[[int], None] | None = None) -> tuple[Decoder, int]:
         """This rank's shard, and its size in bytes."""
-        return self._build(
-            Shard(self.parallel, group.rank, group.size, group), group.device, self.random_weights, on_bytes
-        )
+        shard = Shard(self.parallel, group.rank, group.size, group)
+        model, weights = self._build(shard, group.device, self.random_weights, on_bytes)
+        return model, weights.num_bytes
 
     def _build(
         self, shard: Shard, device: torch.device, random_weights: bool, on_bytes: Callable[[int], None] | None = None
-    ) -> tuple[Decoder, int]:
+    ) -> tuple[Decoder, Weights]:
         tensors = RandomTensors(device) if random_weights else StoredTensors(self.checkpoint.weight_files())
-        weights = Weights(tensors, device, self.dtype, on_bytes)
-        return build_model(self.checkpoint.config, weights, shard), weights.num_bytes
+        policy = POLICIES[self.quantize] if self.quantize else {}
+        if self._reader and random_weights:
+            policy = as_published(self._reader.format)
+        quantization = Quantization(self._reader, policy, self.quantize_activations)
+        weights = Weights(tensors, device, self.dtype, quantization, on_bytes)
+        return build_model(self.checkpoint.config, weights, shard), weights
 
 
 def open_checkpoint(name_or_folder: str | os.PathLike[str], revision: str | None, group: Group | None) -> Checkpoint:

@@ -13,9 +13,11 @@ from crossrank.kernels.norm import add_rms_norm, gated_rms_norm, rms_norm
 from crossrank.kernels.permute import combine_rows, expand_rows, expert_index
 from crossrank.kernels.rotary import rotary_and_cache, rotary_embedding
 from crossrank.kernels.router import route, router_topk
+from crossrank.kernels.weight import Weight
 
 __all__ = [
     "Activation",
+    "Weight",
     "act_and_mul",
     "add_rms_norm",
     "block_copy",

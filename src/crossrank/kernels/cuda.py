@@ -87,3 +87,14 @@ def sigmoid(x):
 @device_function
 def silu(x):
     return tl.fdiv(x, 1.0 + tl.exp(-x))
+
+
+@device_function
+def gated(gate, up, GATING: tl.constexpr):
+    """SwiGLU, for the numbers (alpha, limit, up_offset) of an `Activation`."""
+    if GATING[1] < 3e38:
+        gate = tl.where(gate > GATING[1], GATING[1], gate)
+        up = tl.where(up > GATING[1], GATING[1], tl.where(up < -GATING[1], -GATING[1], up))
+    if GATING[2] != 0:
+        up += GATING[2]
+    return tl.fdiv(gate, 1.0 + tl.exp(-GATING[0] * gate)) * up

@@ -8,6 +8,7 @@ from crossrank import kernels
 from crossrank.collectives import all_gather, all_reduce
 from crossrank.fused import all_reduce_rms_norm
 from crossrank.models.layers.plain import Norm
+from crossrank.numerics.quantized import CHUNK
 from crossrank.runtime.group import Group
 
 PARALLEL_MODES = "tensor", "data"
@@ -37,11 +38,11 @@ class Shard:
         first = self.part * count // self.num_parts
         return slice(first, first + max(1, count // self.num_parts))
 
-    def columns(self, width: int) -> slice:
-        """This rank's part of a hidden width, in whole vectors where there are enough."""
-        unit = 16 if width % 16 == 0 and width >= 16 * self.num_parts else 1
-        first, last = (width // unit * part // self.num_parts * unit for part in (self.part, self.part + 1))
-        return slice(first, last)
+    def columns(self, width: int, quantized: bool) -> slice:
+        """This rank's part of a hidden width: in whole chunks of codes, or in whole vectors where there are enough."""
+        unit = CHUNK if quantized else 16 if width % 16 == 0 and width >= 16 * self.num_parts else 1
+        first, last = (-(-width // unit) * part // self.num_parts * unit for part in (self.part, self.part + 1))
+        return slice(first, min(last, width))
 
     def sum(self, partial: Tensor) -> Tensor:
         return all_reduce(partial, self.peers) if self.num_parts > 1 else partial

@@ -34,6 +34,10 @@ def tag(address: int, dtype: torch.dtype) -> int:
     return address << 2 | _KIND_OF[dtype]
 
 
+def is_float32(tagged: int) -> bool:
+    return _KINDS[tagged & 3] is FLOAT32
+
+
 class _Pointer(types.Type):
     def __init__(self, format: Format | None) -> None:
         super().__init__(f"pointer({format or 'floats'})")

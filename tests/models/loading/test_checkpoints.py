@@ -52,7 +52,7 @@ def copy_of(family, folder, **changes):
         ("granitemoe", {"tie_word_embeddings": False}, "lack the tensor lm_head.weight"),
         ("granitemoe", {"num_experts_per_tok": 6}, "to 6 of only 5 experts"),
         ("granitemoe", {"hidden_act": "gelu"}, "sets hidden_act to 'gelu'"),
-        ("granitemoe", {"quantization_config": {"bits": 4}}, "is quantised"),
+        ("granitemoe", {"quantization_config": {"bits": 4}}, "quantised by an unnamed method"),
         ("qwen3_moe", {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}, "sets rope_type to 'dynamic'"),
         ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 0.0}}, "frequencies that aren't finite"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "isn't a valid config"),

@@ -16,7 +16,8 @@ from crossrank.engine.exchange import exchange
 from crossrank.engine.params import SamplingParams
 from crossrank.engine.request import Job
 from crossrank.models.batch import Batch
-from crossrank.models.layers.mlp import Mlp, SplitExperts
+from crossrank.models.layers.experts import SplitExperts
+from crossrank.models.layers.mlp import BesideDense, Mlp
 from crossrank.runtime.group import Group
 
 
@@ -43,15 +44,20 @@ def experts_used(group: Group, core: Core, prompts: list[list[int]], steps: int)
     """How many different experts a layer chooses in a decode step for these prompts, on average."""
     runner, counts = core.runner, []
 
-    def counting(experts: SplitExperts) -> Mlp:
+    def counting(experts: Mlp) -> Mlp:
+        if isinstance(experts, BesideDense):
+            return replace(experts, routed=counting(experts.routed))
+        if not isinstance(experts, SplitExperts):
+            return experts
+
         def run(x: Tensor, batch: Batch) -> Tensor:
             if batch.starts is None:
-                counts.append(len(experts.route(x)[1][: len(prompts), : experts.top_k].unique()))
+                counts.append(len(experts.router(x)[1][: len(prompts), : experts.router.top_k].unique()))
             return experts(x, batch)
 
         return run
 
-    layers = [replace(x, mlp=counting(x.mlp)) if isinstance(x.mlp, SplitExperts) else x for x in runner.model.layers]
+    layers = [replace(x, mlp=counting(x.mlp)) for x in runner.model.layers]
     with (
         mock.patch.object(runner, "model", replace(runner.model, layers=layers)),
         mock.patch.object(runner.replayer, "run", lambda key, step: step()),

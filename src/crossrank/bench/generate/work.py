@@ -1,34 +1,32 @@
 """The least work that a step must do, counted from a model's shapes."""
 
-import torch
+import math
 
 from crossrank.engine.setup import Setup
-from crossrank.models.families import build_model
 from crossrank.models.layers.attention import Attention, head_size
-from crossrank.models.layers.mlp import SplitExperts
-from crossrank.models.loading.tensors import RandomTensors
-from crossrank.models.loading.weights import Weights
-from crossrank.models.shard import Shard
+from crossrank.models.layers.experts import SplitExperts
+from crossrank.models.layers.mlp import routed_part
 
 
 class Work:
     def __init__(self, setup: Setup) -> None:
-        config, meta = setup.checkpoint.config, torch.device("meta")
-        weights = Weights(RandomTensors(meta), meta, setup.dtype)
-        model = build_model(config, weights, Shard("tensor", 0, 1))
-        routed = [layer.mlp for layer in model.layers if isinstance(layer.mlp, SplitExperts)]
-        if not routed:
-            raise ValueError("this benchmark's floors are for models with experts; --only serving takes a dense one")
-        experts = routed[-1]
-        self.weight_bytes, self._itemsize = weights.num_bytes, setup.dtype.itemsize
-        self.num_experts, self.top_k = len(experts.w2) - experts.num_shared, experts.top_k
-        self._head_bytes = model.vocabulary.size * model.vocabulary.hidden * self._itemsize
-        self._expert_bytes = len(routed) * (experts.w13[0].nbytes + experts.w2[0].nbytes)  # one in every layer
-        num_tables = 1 if config.flag("tie_word_embeddings") else 2
+        config, (model, loaded) = setup.checkpoint.config, setup.outline()
+        self.weight_bytes = loaded.num_bytes
+        routed = [mlp for layer in model.layers if isinstance(mlp := routed_part(layer.mlp), SplitExperts)]
+        self.num_experts, self.top_k = (routed[-1].router.num_experts, routed[-1].router.top_k) if routed else (0, 0)
+        stacks = [weight for mlp in routed for weight in (mlp.experts.w13, mlp.experts.w2)]
+        self._expert_bytes = sum(weight.nbytes // len(weight) for weight in stacks)  # one in every layer
+        self._head_bytes, num_tables = model.vocabulary.head.nbytes, 1 if config.flag("tie_word_embeddings") else 2
         self._dense_bytes = self.weight_bytes - num_tables * self._head_bytes - self.num_experts * self._expert_bytes
+        expert_size = sum(math.prod(weight.shape[1:]) for weight in stacks)
+        dense_size = (
+            loaded.num_elements - num_tables * math.prod(model.vocabulary.head.shape) - self.num_experts * expert_size
+        )
         # Only a prompt's last token goes through what follows the last layer's attention.
-        self._skipped_bytes = model.layers[-1].mixer.output.weight.nbytes
-        self._skipped_bytes += (self.top_k + experts.num_shared) * self._expert_bytes // len(routed)
+        skipped = sum(math.prod(weight.shape) for weight in model.layers[-1].mixer.output.weights)
+        if routed:
+            skipped += (self.top_k + routed[-1].router.num_shared) * expert_size // len(routed)
+        self._token_flops = 2 * (dense_size + self.top_k * expert_size - skipped)
         self._token_bytes = sum(spec.token_bytes for spec in model.cache_specs)
         self._seat_bytes = sum(spec.sequence_bytes for spec in model.cache_specs)
         num_attention_layers = sum(isinstance(layer.mixer, Attention) for layer in model.layers)
@@ -41,5 +39,4 @@ class Work:
 
     def prefill_flops(self, length: int) -> float:
         """In the products with weights and in causal attention. The delta rule's own, under 2%, are left out."""
-        weights = (self._dense_bytes + self.top_k * self._expert_bytes - self._skipped_bytes) / self._itemsize
-        return 2 * weights * length + self._pair_flops * length * (length + 1) / 2
+        return self._token_flops * length + self._pair_flops * length * (length + 1) / 2

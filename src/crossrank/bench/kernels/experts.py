@@ -11,6 +11,7 @@ from crossrank import kernels
 from crossrank.bench import Options
 from crossrank.bench.kernels.case import Case, normal, sizes
 from crossrank.kernels.experts import reference as experts_reference
+from crossrank.kernels.gating import SWIGLU
 from crossrank.toolchain import torch_private
 
 HIDDEN, TOP_K = 2048, 8
@@ -37,7 +38,8 @@ def _routed(options: Options, num_tokens: int, w13: Tensor, w2: Tensor) -> Case:
         return [normal(options, num_tokens, HIDDEN), ids.int(), weights.softmax(1)]
 
     def reference(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        experts_reference.routed_experts(x[:4], w13, w2, ids[:4], weights[:4], 0, out := torch.empty_like(x[:4]))
+        out = torch.empty_like(x[:4])
+        experts_reference.routed_experts(x[:4], w13, w2, ids[:4], weights[:4], 0, None, None, SWIGLU, out)
         return out
 
     def ours(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

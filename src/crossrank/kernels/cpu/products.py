@@ -1,19 +1,23 @@
-"""Rows times transposed weights, for one weight or for each expert's: the kernel behind every CPU matrix product.
+"""Rows times transposed weights, for one weight or for each expert's: the entry to every CPU matrix product.
 
 It works on blocks of 16 weight rows from the first half and 16 from the second, which are gate and up under SwiGLU.
 Two long streams also read memory faster than one, or than four.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from crossrank.kernels.cpu import mixed, tiles
+from crossrank.kernels.cpu.groups import Gating, Groups, bias_rows, finish, group_rows
 from crossrank.kernels.cpu.rows import Rows, Scratch, round_up, row_at, scratch_of, share
 from crossrank.kernels.cpu.tiles import DOT_TOKENS, STEP_TOKENS, TILE_ROWS
-from crossrank.numerics.pointers import copy, float32s, int32s, load, load_all, store, tagged
-from crossrank.toolchain.cpu import simd, threads
+from crossrank.kernels.weight.cpu import products as quantized
+from crossrank.kernels.weight.storage import Storage
+from crossrank.numerics.pointers import copy, float32s, int32s, load_all
+from crossrank.toolchain.cpu import threads
 from crossrank.toolchain.cpu.jit import jit
 from crossrank.toolchain.cpu.simd import HAS_AVX512, HAS_BF16_DOT, LANES
 
@@ -21,15 +25,6 @@ _BLOCK = 2 * LANES
 _FEW_TOKENS = 8 if HAS_AVX512 else 12  # up to which dot products beat a tile of 16 tokens
 _PACKED_WORDS = 1 << 17  # packed tokens take at most half of a 1 MiB cache
 _Matrix = tuple[Any, int, int, int, int]  # pointer, row stride, the second half's first row, height, depth
-
-
-class Groups(NamedTuple):
-    """Addresses of int32 arrays. Without `sizes`, all rows form one group."""
-
-    num_rows: int  # in all, or of each expert if `padded`
-    sizes: int = 0
-    offsets: int = 0
-    padded: int = 0
 
 
 class _ProductShape(NamedTuple):
@@ -43,19 +38,21 @@ class _ProductShape(NamedTuple):
 
 def multiply(
     x: Rows,
-    weight: Tensor,
+    weight: Tensor | Storage,
     out: Rows,
     groups: Groups,
     *,
     bias: Tensor | None = None,
-    swiglu: bool = False,
+    gating: Sequence[float] = (),
     row_to_slot: int = 0,
     top_k: int = 1,
 ) -> None:
-    """weight is [N, K] or [E, N, K], of x's dtype, and bias [N] or [E, N].
+    """weight is [N, K] or [E, N, K], quantised or of x's dtype, and bias [N] or [E, N]. `gating` applies SwiGLU.
 
     With `row_to_slot`, row r is token row_to_slot[r] // top_k of x.
     """
+    if isinstance(weight, Storage):
+        return quantized.multiply(x, weight, out, groups, bias, gating, row_to_slot, top_k)
     *experts, height, depth = weight.shape
     num_experts = experts[0] if experts else 1
     paired = HAS_BF16_DOT and weight.dtype == torch.bfloat16 and depth % (2 * LANES) == 0
@@ -65,26 +62,16 @@ def multiply(
     part_bytes = 4 * ((LANES + TILE_ROWS) * (words + LANES) + chunk * (words + _BLOCK) + LANES * _BLOCK)
     num_parts = threads.num_parts(height * depth * groups.num_rows)
     shape = _ProductShape(num_experts, height, depth, int(paired), words, chunk)
-    biases = Rows(tagged(bias), bias.stride(0) if bias is not None and experts else 0)
     threads.run(
-        _multiply, num_parts, x, Rows.of(weight), out, groups, shape, biases, int(swiglu), row_to_slot, top_k,
-        Scratch.of("product", num_parts, part_bytes),
+        _multiply, num_parts, x, Rows.of(weight), out, groups, shape, bias_rows(bias), Gating.of(gating),
+        row_to_slot, top_k, Scratch.of("product", num_parts, part_bytes),
     )  # fmt: skip
-
-
-@jit
-def group_rows(groups: Groups, expert: int, position: int) -> tuple[int, int, int]:
-    """An expert's first row, its end, and the `position` to pass for the next expert. The first one's is 0."""
-    num_rows, sizes, offsets, padded = groups
-    size = max(int32s(sizes)[expert], 0) if sizes else num_rows
-    start = int32s(offsets)[expert] if offsets else 0 if padded else position
-    return max(start, 0), max(min(start + size, num_rows), start, 0), position + size
 
 
 @jit
 def _multiply(
     part: int, num_parts: int, xs: Rows, weights: Rows, outs: Rows, groups: Groups, shape: _ProductShape,
-    biases: Rows, swiglu: int, slots_ptr: int, top_k: int, scratch: Scratch,
+    biases: Rows, gating: Gating, slots_ptr: int, top_k: int, scratch: Scratch,
 ) -> None:  # fmt: skip
     num_experts, height, depth, paired, words, chunk = shape
     pitch = words + LANES
@@ -93,7 +80,7 @@ def _multiply(
     packed = widened + TILE_ROWS * pitch  # [vector][words][16]
     results = packed + chunk * words  # [vector][block][16]
     sums = results + chunk * _BLOCK  # [16 tokens][block]
-    half = height // 2 if swiglu else min((height + _BLOCK - 1) // _BLOCK * LANES, height)
+    half = height // 2 if gating.alpha else min((height + _BLOCK - 1) // _BLOCK * LANES, height)
     num_blocks = (half + LANES - 1) // LANES
     slots = int32s(slots_ptr)
 
@@ -142,13 +129,7 @@ def _multiply(
                             tiles.transpose(sums + offset, _BLOCK, results + token * _BLOCK + offset * LANES, LANES)
                     out = row_at(outs, expert, first + token)
                     left, right = load_all(sums, lane * _BLOCK), load_all(sums, lane * _BLOCK + LANES)
-                    if bias:
-                        left, right = left + load(bias, column, half), right + load(bias, half + column, height)
-                    if swiglu:
-                        left = simd.silu(left) * right
-                    else:
-                        store(out, half + column, height, right)
-                    store(out, column, half, left)
+                    finish(out, left, right, bias, column, half, height, gating)
 
 
 @jit

@@ -6,13 +6,14 @@ from torch import Tensor
 from crossrank.checks import check, check_apart, output, row_views
 from crossrank.kernels._dispatch import kernel
 from crossrank.kernels.dense import reference
+from crossrank.kernels.weight import Weight, check_weight, operand
 
 _linear = kernel(reference.linear, "out")
 
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Weight,
     bias: Tensor | None = None,
     *,
     out_dtype: torch.dtype | None = None,
@@ -20,7 +21,7 @@ def linear(
 ) -> Tensor:
     """x · weightᵀ + bias, for x [..., K] and weight [N, K]. `out_dtype=torch.float32` keeps the sums unrounded."""
     shape, dtype = check("x", x, None), x.dtype
-    width = check("weight", weight, (None, shape[-1]), (dtype,))[0]
+    width = check_weight("weight", weight, (None, shape[-1]), (dtype,))[0]
     if bias is not None:
         check("bias", bias, (width,), (dtype,))
     if out_dtype not in (None, dtype, torch.float32):
@@ -28,5 +29,5 @@ def linear(
     check_apart(out, "x", x)
     out = output(out, x, (*shape[:-1], width), out_dtype or dtype)
     for rows, out_rows in row_views(2, x, out):
-        _linear(rows, weight, bias, out_rows)
+        _linear(rows, operand(weight), bias, out_rows)
     return out

@@ -4,12 +4,16 @@ The first product reads each token where it is, so rows are never expanded. Coun
 microsecond and lets tokens that chose the same expert share its read, so one path serves every number of tokens.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from crossrank.kernels.cpu.products import Groups, multiply
+from crossrank.kernels.cpu.groups import Groups
+from crossrank.kernels.cpu.products import multiply
 from crossrank.kernels.cpu.rows import Rows, round_up
 from crossrank.kernels.permute.cpu import combine, gather, sort_slots
+from crossrank.kernels.weight.storage import Storage
 from crossrank.numerics.pointers import tag
 from crossrank.toolchain.cpu import tape
 
@@ -17,8 +21,9 @@ _MAX_UNROUNDED_ELEMENTS = 1 << 17  # the slots' rows stay in float32 while they 
 
 
 def routed_experts(
-    x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, first_expert: int, out: Tensor
-) -> None:
+    x: Tensor, w13: Tensor | Storage, w2: Tensor | Storage, ids: Tensor, weights: Tensor, first_expert: int,
+    b13: Tensor | None, b2: Tensor | None, gating: Sequence[float], out: Tensor,
+) -> None:  # fmt: skip
     (num_tokens, top_k), (num_experts, hidden, width) = ids.shape, w2.shape
     num_slots = num_tokens * top_k
     slot_to_row = tape.scratch("expert index", 4 * (2 * num_slots + num_experts))
@@ -30,10 +35,10 @@ def routed_experts(
 
     groups = Groups(num_slots, sizes)
     activations = _scratch_rows("expert activations", num_slots, width, x.dtype)
-    multiply(Rows.of(x), w13, activations, groups, swiglu=True, row_to_slot=row_to_slot, top_k=top_k)
+    multiply(Rows.of(x), w13, activations, groups, bias=b13, gating=gating, row_to_slot=row_to_slot, top_k=top_k)
     dtype = torch.float32 if num_slots * hidden <= _MAX_UNROUNDED_ELEMENTS else x.dtype
     rows = _scratch_rows("expert rows", num_slots, hidden, dtype)
-    multiply(activations, w2, rows, groups)
+    multiply(activations, w2, rows, groups, bias=b2)
     combine(rows, num_slots, slot_to_row, top_k, weights, out)
 
 

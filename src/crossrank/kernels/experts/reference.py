@@ -1,20 +1,32 @@
 """The definitions. w13 is [E, 2I, H], gate rows first; w2 is [E, H, I]; ids are int32."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from crossrank.kernels.gating import apply_gating
+from crossrank.kernels.weight.storage import Storage
+
 
 def routed_experts(
-    x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, first_expert: int, out: Tensor
-) -> None:
+    x: Tensor, w13: Tensor | Storage, w2: Tensor | Storage, ids: Tensor, weights: Tensor, first_expert: int,
+    b13: Tensor | None, b2: Tensor | None, gating: Sequence[float], out: Tensor,
+) -> None:  # fmt: skip
     """An implementation that groups the slots by expert may round each slot's row to x's dtype before the sum."""
     rows = x.new_zeros(*ids.shape, x.shape[1], dtype=torch.float32)
-    for expert in range(len(w13)):
+    for expert in range(w13.shape[0]):
         tokens, slots = torch.where(ids == first_expert + expert)
-        gate, up = (x[tokens].float() @ w13[expert].float().T).chunk(2, 1)
-        hidden = (torch.nn.functional.silu(gate) * up).to(x.dtype)
-        rows[tokens, slots] = hidden.float() @ w2[expert].float().T * weights[tokens, slots, None]
+        inner = apply_gating(_product(x[tokens], w13, b13, expert), gating).to(x.dtype)
+        rows[tokens, slots] = _product(inner, w2, b2, expert) * weights[tokens, slots, None]
     out.copy_(rows.sum(1))
+
+
+def _product(x: Tensor, weight: Tensor | Storage, bias: Tensor | None, expert: int) -> Tensor:
+    matrix = (
+        weight.part(range(expert, expert + 1)).float()[0] if isinstance(weight, Storage) else weight[expert].float()
+    )
+    return x.float() @ matrix.T + (0 if bias is None else bias[expert].float())
 
 
 def gather_weights(weight: Tensor, ids: Tensor, out: Tensor) -> None:

@@ -1,11 +1,15 @@
 """The grouped product on the CPU."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from crossrank.kernels.cpu.products import Groups, group_rows, multiply
+from crossrank.kernels.cpu.groups import Groups, group_rows
+from crossrank.kernels.cpu.products import multiply
 from crossrank.kernels.cpu.rows import Rows, row_at, share
 from crossrank.kernels.grouped.reference import SCALE_GROUP
+from crossrank.kernels.weight.storage import Storage
 from crossrank.numerics.pointers import e4m3s, load, store, tag
 from crossrank.toolchain.cpu import tape, threads
 from crossrank.toolchain.cpu.jit import jit
@@ -13,11 +17,12 @@ from crossrank.toolchain.cpu.simd import LANES
 
 
 def grouped_matmul(
-    x: Tensor, weight: Tensor, sizes: Tensor, offsets: Tensor | None, scales: Tensor | None, swiglu: bool, out: Tensor
-) -> None:
+    x: Tensor, weight: Tensor | Storage, sizes: Tensor, offsets: Tensor | None, scales: Tensor | None,
+    bias: Tensor | None, gating: Sequence[float], out: Tensor,
+) -> None:  # fmt: skip
     groups = Groups(x.shape[-2], tape.address(sizes), tape.address(offsets), int(x.ndim == 3))
-    rows = Rows.of(x) if scales is None else _scaled(x, scales, groups, weight.shape[0], weight.dtype)
-    multiply(rows, weight, Rows.of(out), groups, swiglu=swiglu)
+    rows = Rows.of(x) if scales is None else _scaled(x, scales, groups, weight.shape[0], out.dtype)
+    multiply(rows, weight, Rows.of(out), groups, bias=bias, gating=gating)
 
 
 def _scaled(x: Tensor, scales: Tensor, groups: Groups, num_experts: int, dtype: torch.dtype) -> Rows:

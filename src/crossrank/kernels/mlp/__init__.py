@@ -7,8 +7,8 @@ from torch import Tensor
 
 from crossrank.checks import INTEGERS, check
 from crossrank.kernels.experts import routed_experts
+from crossrank.kernels.gating import Activation as Activation
 from crossrank.kernels.mlp import steps
-from crossrank.kernels.mlp.activation import Activation as Activation
 
 _SWIGLU = Activation()
 

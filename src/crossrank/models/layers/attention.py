@@ -9,6 +9,7 @@ from crossrank.models.batch import Batch, CacheSpec, Form
 from crossrank.models.layers.plain import Linear, Norm
 from crossrank.models.layers.rotary import Rotary
 from crossrank.models.loading.config import Config
+from crossrank.models.loading.policy import Role
 from crossrank.models.loading.weights import Weights
 from crossrank.models.shard import Shard
 
@@ -38,16 +39,23 @@ class Attention:
             "v_proj": (num_kv_heads, size, kv_heads),
         }
 
-        def fused(kind: str, *inputs: int) -> Tensor:
-            whole = (weights.stored(f"{name}.{p}.{kind}", n * rows, *inputs) for p, (n, rows, _) in parts.items())
-            spans = (slice(own.start * rows, own.stop * rows) for _, rows, own in parts.values())
-            return weights.keep(*(tensor[span] for tensor, span in zip(whole, spans, strict=True)))
-
-        biased = config.flag("attention_bias")
-        self._qkv = Linear(fused("weight", hidden), fused("bias") if biased else None)
-        output = weights.stored(f"{name}.o_proj.weight", hidden, num_heads * size)
-        output_bias = weights.keep(weights.stored(f"{name}.o_proj.bias", hidden)) if biased and not shard.part else None
-        self.output = Linear(weights.keep(output[:, heads.start * size : heads.stop * size]), output_bias)
+        rows = {
+            f"{name}.{p}": (n * each, slice(own.start * each, own.stop * each)) for p, (n, each, own) in parts.items()
+        }
+        roles: list[Role] = ["layer", "layer", "sensitive"]
+        qkv = [
+            weights.matrix(f"{part}.weight", height, hidden, role=role)[own]
+            for (part, (height, own)), role in zip(rows.items(), roles, strict=True)
+        ]
+        qkv_bias = output_bias = None
+        if config.flag("attention_bias"):
+            qkv_bias = weights.keep(
+                *(weights.stored(f"{part}.bias", height)[own] for part, (height, own) in rows.items())
+            )
+            output_bias = None if shard.part else weights.keep(weights.stored(f"{name}.o_proj.bias", hidden))
+        self._qkv = Linear.load(weights, *qkv, bias=qkv_bias)
+        output = weights.matrix(f"{name}.o_proj.weight", hidden, num_heads * size)
+        self.output = Linear.load(weights, output[:, heads.start * size : heads.stop * size], bias=output_bias)
         self._norms: dict[str, Any] = {}
         if norm_offset is not None:
             eps = config.number("rms_norm_eps", 1e-6)

@@ -26,23 +26,22 @@ class GatedDelta:
         values = slice(heads.start * size, heads.stop * size)
         widths = [num_key_heads * key_size, num_key_heads * key_size, num_heads * size]
 
-        def own_qkv(whole: Tensor) -> list[Tensor]:
-            return [part[own] for part, own in zip(whole.split(widths), (keys, keys, values), strict=True)]
+        owns = zip((0, widths[0], 2 * widths[0]), (keys, keys, values), strict=True)
+        spans = [slice(first + own.start, first + own.stop) for first, own in owns]
 
-        qkv = own_qkv(weights.stored(f"{name}.in_proj_qkv.weight", sum(widths), hidden))
-        z = weights.stored(f"{name}.in_proj_z.weight", widths[2], hidden)[values]
-        b, a = (weights.stored(f"{name}.in_proj_{gate}.weight", num_heads, hidden)[heads] for gate in "ba")
+        whole = weights.matrix(f"{name}.in_proj_qkv.weight", sum(widths), hidden)
+        qkv, z = [whole[span] for span in spans], weights.matrix(f"{name}.in_proj_z.weight", widths[2], hidden)[values]
+        b, a = (weights.matrix(f"{name}.in_proj_{gate}.weight", num_heads, hidden, role="gate")[heads] for gate in "ba")
         self._widths = [sum(map(len, qkv)), len(z), len(b), len(a)]
-        # Spare rows make the product's width a multiple of 16, without which Triton's loads of it are scalar.
-        spare = z[:1].expand(-sum(self._widths) % 16, hidden)
-        self._input = Linear(weights.keep(*qkv, z, b, a, spare))
-        self._conv = weights.keep(*own_qkv(weights.stored(f"{name}.conv1d.weight", sum(widths), 1, _CONV_WIDTH)))
+        self._input = Linear.load(weights, *qkv, z, b, a, multiple=16)  # else Triton's loads of the result are scalar
+        conv = weights.stored(f"{name}.conv1d.weight", sum(widths), 1, _CONV_WIDTH)
+        self._conv = weights.keep(*(conv[span] for span in spans))
         self._a_log, self._dt_bias = (
             weights.keep(weights.stored(f"{name}.{part}", num_heads, typical=-1)[heads], dtype=torch.float32)
             for part in ("A_log", "dt_bias")
         )
         self._norm = Norm.load(weights, f"{name}.norm", size, config.number("rms_norm_eps", 1e-6))
-        self.output = Linear(weights.keep(weights.stored(f"{name}.out_proj.weight", hidden, widths[2])[:, values]))
+        self.output = Linear.load(weights, weights.matrix(f"{name}.out_proj.weight", hidden, widths[2])[:, values])
         self._qkv_widths = [len(part) for part in qkv]
         self._state_shape = len(b), key_size, size
         conv_state = Form((_CONV_WIDTH - 1, len(self._conv)), weights.dtype)

@@ -1,17 +1,19 @@
-"""The layers that follow attention: experts, in either parallel mode, or one dense SwiGLU."""
+"""Loads the layer that follows attention: experts, one dense SwiGLU, or both."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
 from crossrank import kernels
-from crossrank.ep import ExpertParallel, ExpertParallelMoE
+from crossrank.ep import ExpertParallel
 from crossrank.ep.placement import Placement
-from crossrank.models.batch import DECODE_PADDING, Batch, Capacity
+from crossrank.kernels import Activation, Weight
+from crossrank.models.batch import Batch, Capacity
+from crossrank.models.layers.experts import DispatchedExperts, Experts, Router, SplitExperts, connect
 from crossrank.models.loading.config import Config
-from crossrank.models.loading.swiglu import keep_stacked, stored_experts, stored_mlp
+from crossrank.models.loading.swiglu import interleaved_experts, keep_stacked, stored_experts, stored_mlp
 from crossrank.models.loading.weights import Weights
 from crossrank.models.shard import Shard
 
@@ -19,71 +21,40 @@ Mlp = Callable[[Tensor, Batch], Tensor]
 
 
 @dataclass(frozen=True)
-class SplitExperts:
-    """Tensor mode: each rank has some columns of every expert, so the load is even whichever experts are chosen."""
-
-    gate: Tensor
-    w13: Tensor
-    w2: Tensor
-    top_k: int
-    num_shared: int
-    renormalize: bool
-
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return kernels.route(x, self.gate, self.top_k, renormalize=self.renormalize, num_shared=self.num_shared)
+class Dense:
+    w13: Tensor | Weight
+    w2: Tensor | Weight
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        scores, ids = self.route(x)
-        return kernels.routed_experts(x, self.w13, self.w2, ids, scores)
+        return kernels.linear(kernels.act_and_mul(kernels.linear(x, self.w13)), self.w2)
 
 
-@dataclass
-class DispatchedExperts:
-    """Data mode: each rank has some whole experts, and tokens travel to them. Every rank has the shared expert."""
+@dataclass(frozen=True)
+class BesideDense:
+    """Experts, and a shared one that has no gate."""
 
-    gate: Tensor
-    w13: Tensor
-    w2: Tensor
-    top_k: int
-    num_experts: int
-    renormalize: bool
-    shared: tuple[Tensor, Tensor] | None
-
-    def connect(self, decode: ExpertParallel, prefill: ExpertParallel) -> None:
-        self._decode, self._prefill = (
-            ExpertParallelMoE(ep, self.gate, self.w13, self.w2, renormalize=self.renormalize, shared=self.shared)
-            for ep in (decode, prefill)
-        )
+    routed: Mlp
+    dense: Mlp
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return (self._decode if batch.starts is None else self._prefill)(x)
+        return self.dense(x, batch).add_(self.routed(x, batch))
+
+
+def routed_part(mlp: Mlp) -> Mlp:
+    return mlp.routed if isinstance(mlp, BesideDense) else mlp
 
 
 def connect_experts(mlps: list[Mlp], shard: Shard, capacity: Capacity) -> list[ExpertParallel]:
-    """Collective: all layers share one low-latency exchange for decode, and one high-throughput one for prefill."""
-    if layers := [mlp for mlp in mlps if isinstance(mlp, DispatchedExperts)]:
-        gate, num_experts, top_k = layers[0].gate, layers[0].num_experts, layers[0].top_k
-        exchange = functools.partial(
-            ExpertParallel,
-            num_experts=num_experts,
-            hidden=gate.shape[1],
-            top_k=top_k,
-            dtype=gate.dtype,
-            layout="packed",
-        )
-        max_batch = capacity.num_seats + -capacity.num_seats % DECODE_PADDING
-        decode = exchange(shard.peers, max_tokens=max_batch, mode="low_latency")
-        prefill = exchange(shard.peers, max_tokens=capacity.step_tokens, mode="high_throughput", reserve_views=False)
-        for layer in layers:
-            layer.connect(decode, prefill)
-        return [decode, prefill]
-    return []
+    """Collective: data mode's exchanges."""
+    layers = [mlp for mlp in map(routed_part, mlps) if isinstance(mlp, DispatchedExperts)]
+    return connect(layers, shard, capacity) if layers else []
 
 
-def load_dense(config: Config, weights: Weights, shard: Shard, name: str) -> Mlp:
-    hidden, width = config.count("hidden_size"), config.count("intermediate_size")
-    w13, w2 = keep_stacked(weights, [stored_mlp(weights, name, hidden, width)], hidden, shard.columns(width))
-    return lambda x, batch: kernels.linear(kernels.act_and_mul(kernels.linear(x, w13[0])), w2[0])
+def load_dense(config: Config, weights: Weights, shard: Shard, name: str, width: int | None = None) -> Mlp:
+    width = width or config.count("intermediate_size")
+    stored = stored_mlp(weights, name, config.count("hidden_size"), width)
+    w13, w2 = keep_stacked(weights, [stored], shard.columns(width, stored.is_quantized))
+    return Dense(w13[0], w2[0])
 
 
 def load_experts(
@@ -96,22 +67,36 @@ def load_experts(
     width: int,
     renormalize: bool = True,
     shared_width: int = 0,
+    count: int | None = None,
+    clamped: Activation | None = None,
+    **routing: Any,
 ) -> Mlp:
-    """A softmax router and its experts. A shared expert becomes as many further experts as its width fills."""
+    """A router, with the further options of `kernels.route` in `routing`, and its `count` experts.
+
+    A gated shared expert of `shared_width` becomes as many further experts as it fills; for one without a gate, wrap the
+    result in `BesideDense`. With a `clamped` activation the experts are gpt-oss's: interleaved, and with biases.
+    """
     hidden, top_k = config.count("hidden_size"), config.count("num_experts_per_tok")
-    count = config.count("num_local_experts" if "num_local_experts" in config else "num_experts")
+    count = count or config.count("num_local_experts" if "num_local_experts" in config else "num_experts")
     if top_k > count:
         raise ValueError(f"config.json routes each token to {top_k} of only {count} experts")
-    gate_rows, shared = [weights.stored(f"{name}.{router}.weight", count, hidden)], []
+    gate_rows, shared = [weights.matrix(f"{name}.{router}.weight", count, hidden, role="gate").plain()], []
     if shared_width:
         shared = stored_mlp(weights, f"{name}.shared_expert", hidden, shared_width).split(width)
-        gate_rows += [weights.stored(f"{name}.shared_expert_gate.weight", 1, hidden)] * len(shared)
-    gate, columns = weights.keep(*gate_rows), shard.columns(width)
-    own = Placement(count, shard.size).experts_of(shard.rank) if shard.parallel == "data" else range(count)
-    experts = stored_experts(weights, name, hidden, width, count, own)
-    if shard.parallel == "tensor":
-        w13, w2 = keep_stacked(weights, experts + shared, hidden, columns)
-        return SplitExperts(gate, w13, w2, top_k, len(shared), renormalize)
-    w13, w2 = keep_stacked(weights, experts, hidden, columns)
-    whole_shared = keep_stacked(weights, shared, hidden, columns) if shared else None
-    return DispatchedExperts(gate, w13, w2, top_k, count, renormalize, whole_shared)
+        gate_rows += [weights.matrix(f"{name}.shared_expert_gate.weight", 1, hidden, role="gate").plain()] * len(shared)
+    chooser = Router(weights.keep(*gate_rows), top_k, len(shared), {"renormalize": renormalize, **routing})
+    is_split = shard.parallel == "tensor"
+    own = range(count) if is_split else Placement(count, shard.size).experts_of(shard.rank)
+    routed = (interleaved_experts if clamped else stored_experts)(weights, name, hidden, width, count, own)
+    columns = shard.columns(width, any(layer.is_quantized for layer in routed + shared))
+    if is_split and shared and shared[0].stacks_with(routed[0]):
+        routed, shared = routed + shared, []
+    w13, w2 = keep_stacked(weights, routed, columns)
+    experts = Experts(w13, w2)
+    if clamped:
+        up = weights.stored(f"{name}.experts.gate_up_proj_bias", count, 2 * width)[own.start : own.stop]
+        down = weights.stored(f"{name}.experts.down_proj_bias", count, hidden)[own.start : own.stop]
+        up_bias = weights.keep(up.unflatten(1, (width, 2))[:, columns].mT).view(w13.shape[:2])
+        experts = Experts(w13, w2, up_bias, None if shard.part else weights.keep(down), clamped)
+    apart = Experts(*keep_stacked(weights, shared, columns)) if shared else None
+    return (SplitExperts if is_split else DispatchedExperts)(chooser, experts, apart)

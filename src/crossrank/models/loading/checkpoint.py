@@ -41,8 +41,6 @@ class Checkpoint:
         elif revision is not None:
             raise ValueError(f"{name} is a folder, and only a model on Hugging Face has a revision")
         config = read_config(folder / "config.json", FAMILIES)
-        if "quantization_config" in config:
-            raise ValueError(f"{name} is quantised, and crossrank reads only {', '.join(DTYPES)} weights")
         if (folder / "adapter_config.json").exists():
             warnings.warn(f"{name} also holds an adapter, which crossrank leaves out; merge it first", stacklevel=2)
         return cls(folder.absolute(), config, hub_name)

@@ -110,6 +110,13 @@ class Config:
         if (value := self.fields.get(name, supported)) != supported:
             raise ValueError(f"config.json sets {name} to {value!r}, and crossrank supports only {supported!r}")
 
+    def require_one_of(self, name: str, supported: tuple[object, ...], *, required: bool = False) -> Any:
+        """The value, which is by default the first."""
+        if (value := self.fields.get(name, None if required else supported[0])) not in supported:
+            choices = " or ".join(map(repr, supported))
+            raise ValueError(f"config.json sets {name} to {value!r}, and crossrank supports only {choices}")
+        return value
+
     @staticmethod
     def _accept(name: str, value: Any, valid: bool, expected: str) -> Any:
         if value is None:

@@ -29,6 +29,7 @@ _DTYPES = {
     "U8": torch.uint8,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "BOOL": torch.bool,
 }
 
@@ -51,7 +52,7 @@ class MappedFile:
     def get_tensor(self, name: str) -> torch.Tensor:
         entry = self._entries[name]
         if entry["dtype"] not in _DTYPES:
-            raise ValueError(f"{name} is stored as {entry['dtype']}, and crossrank reads only unquantised weights")
+            raise ValueError(f"{name} is stored as {entry['dtype']}, which crossrank doesn't read")
         dtype, (start, end) = _DTYPES[entry["dtype"]], (self._start + at for at in entry["data_offsets"])
         if start == end:
             return torch.empty(entry["shape"], dtype=dtype)

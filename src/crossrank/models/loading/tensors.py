@@ -4,21 +4,14 @@ import math
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
+from crossrank.checks import FLOATS
 from crossrank.errors import require_extra
 from crossrank.models.loading.mapped_file import MappedFile
 from crossrank.runtime.resources import limits
-
-
-class Tensors(Protocol):
-    def has(self, name: str) -> bool:
-        """Whether a file holds it."""
-
-    def get(self, name: str, shape: Sequence[int], typical: float | None) -> torch.Tensor:
-        """`typical` is the value that the elements lie around, for any tensor but a linear layer's matrix."""
 
 
 class StoredTensors:
@@ -42,13 +35,20 @@ class StoredTensors:
         return name in self._readers
 
     def get(self, name: str, shape: Sequence[int], typical: float | None) -> torch.Tensor:
+        return self.exactly(name, shape, (*FLOATS, torch.float64))
+
+    def exactly(self, name: str, shape: Sequence[int], dtypes: Sequence[torch.dtype]) -> torch.Tensor:
+        tensor = self.unchecked(name)
+        if tensor.shape != tuple(shape):
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, and config.json implies {list(shape)}")
+        if tensor.dtype not in dtypes:
+            raise ValueError(f"{name} is stored as {tensor.dtype}, and config.json implies {dtypes[0]}")
+        return tensor
+
+    def unchecked(self, name: str) -> torch.Tensor:
         if name not in self._readers:
             raise ValueError(f"the weights in {self._folder} lack the tensor {name}")
         tensor: torch.Tensor = self._readers[name].get_tensor(name)
-        if tensor.shape != tuple(shape):
-            raise ValueError(f"{name} has shape {list(tensor.shape)}, and config.json implies {list(shape)}")
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
-            raise ValueError(f"{name} is stored as {tensor.dtype}, and crossrank reads only unquantised weights")
         return tensor
 
 
@@ -70,6 +70,7 @@ class RandomTensors:
         return False
 
     def get(self, name: str, shape: Sequence[int], typical: float | None) -> torch.Tensor:
+        """`typical` is the value that the elements lie around, for any tensor but a linear layer's matrix."""
         num_rows, width = math.prod(shape[:-1]), shape[-1]
         step = min(width, self._WINDOW_STEP)
         noise = torch.empty((num_rows - 1) * step + width, device=self._device)

@@ -1,34 +1,41 @@
 """Triton expert layers: straight from the chosen weights while slots rarely share an expert, else grouped by expert."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from crossrank.kernels.cuda import await_inputs, launch_options, tile_place, tiling
 from crossrank.kernels.experts.cuda.direct import direct_experts
-from crossrank.kernels.grouped.cuda import multiply, plan, tiles
+from crossrank.kernels.grouped.cuda import multiply, tiles
 from crossrank.kernels.permute.cuda import combine_rows, expert_index
+from crossrank.kernels.schedule import plan
+from crossrank.kernels.weight.storage import Storage
 
 
 def routed_experts(
-    x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, first_expert: int, out: Tensor
-) -> None:
+    x: Tensor, w13: Tensor | Storage, w2: Tensor | Storage, ids: Tensor, weights: Tensor, first_expert: int,
+    b13: Tensor | None, b2: Tensor | None, gating: Sequence[float], out: Tensor,
+) -> None:  # fmt: skip
     # Direct reading repeats the weights of about slots² / 2E experts; sorting costs as much as 8 of them.
-    is_direct = len(x) == 1 or ids.numel() ** 2 <= 16 * len(w2)
-    (direct_experts if is_direct else grouped_experts)(x, w13, w2, ids, weights, first_expert, out)
+    is_direct = (len(x) == 1 or ids.numel() ** 2 <= 16 * w2.shape[0]) and w2.shape[2] > 0
+    (direct_experts if is_direct else grouped_experts)(x, w13, w2, ids, weights, first_expert, b13, b2, gating, out)
 
 
 def grouped_experts(
-    x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, first_expert: int, out: Tensor
-) -> None:
+    x: Tensor, w13: Tensor | Storage, w2: Tensor | Storage, ids: Tensor, weights: Tensor, first_expert: int,
+    b13: Tensor | None, b2: Tensor | None, gating: Sequence[float], out: Tensor,
+) -> None:  # fmt: skip
     """The first product gathers its rows from x and applies the activation, so nothing is expanded."""
     num_slots, (num_experts, hidden, width) = ids.numel(), w2.shape
     slot_to_row, row_to_slot, sizes = (ids.new_empty(size) for size in (num_slots, num_slots, num_experts))
     expert_index((ids - first_expert if first_expert else ids).contiguous().view(-1), slot_to_row, row_to_slot, sizes)
     inner, rows = x.new_empty(num_slots, width), x.new_empty(num_slots, hidden)
     schedule = plan(inner, sizes, None, tiles.num_rows(num_slots / num_experts, x.itemsize))
-    multiply(x, w13, schedule, inner, swiglu=True, row_to_slot=row_to_slot, top_k=ids.shape[1])
-    multiply(inner, w2, schedule, rows)
+    if width:
+        multiply(x, w13, schedule, inner, bias=b13, gating=gating, row_to_slot=row_to_slot, top_k=ids.shape[1])
+    multiply(inner, w2, schedule, rows, bias=b2)
     combine_rows(rows, slot_to_row.view(ids.shape), weights, out)
 
 

@@ -1,45 +1,53 @@
 """The Triton grouped product. Neighbouring programs share rows or an expert's weight, so each is read once."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from crossrank.kernels.cuda import await_inputs, launch_options, silu
+from crossrank.kernels.cuda import await_inputs, launch_options
 from crossrank.kernels.grouped import reference
 from crossrank.kernels.grouped.cuda import tiles
-from crossrank.kernels.grouped.cuda.schedule import Schedule, load_tile, plan
+from crossrank.kernels.schedule import Schedule, finish_tile, layout_of, load_tile, plan, row_ptrs
+from crossrank.kernels.weight.cuda import matrices
+from crossrank.kernels.weight.storage import Storage
 from crossrank.numerics.cuda import decode, dot, narrow, widen
 from crossrank.toolchain.cuda.cards import limits_of
-from crossrank.toolchain.cuda.jit import device_function
+from crossrank.toolchain.cuda.jit import Strided
 from crossrank.toolchain.cuda.sizes import cdiv
 
 _SCALE_GROUP = tl.constexpr(reference.SCALE_GROUP)
 
 
 def grouped_matmul(
-    x: Tensor, weight: Tensor, sizes: Tensor, offsets: Tensor | None, scales: Tensor | None, swiglu: bool, out: Tensor
-) -> None:
+    x: Tensor, weight: Tensor | Storage, sizes: Tensor, offsets: Tensor | None, scales: Tensor | None,
+    bias: Tensor | None, gating: Sequence[float], out: Tensor,
+) -> None:  # fmt: skip
     # The padded layout has room for every token in every expert; an expert typically gets a sixteenth of them.
-    rows_an_expert = x.shape[1] / 16 if x.ndim == 3 else len(x) / len(weight)
-    schedule = plan(x, sizes, offsets, tiles.num_rows(rows_an_expert, weight.itemsize))
-    multiply(x, weight, schedule, out, swiglu=swiglu, scales=scales)
+    rows_an_expert = x.shape[1] / 16 if x.ndim == 3 else len(x) / len(sizes)
+    schedule = plan(x, sizes, offsets, tiles.num_rows(rows_an_expert, out.itemsize))
+    multiply(x, weight, schedule, out, bias=bias, gating=gating, scales=scales)
 
 
 def multiply(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Storage,
     schedule: Schedule,
     out: Tensor,
     *,
-    swiglu: bool = False,
+    bias: Tensor | None = None,
+    gating: Sequence[float] = (),
     scales: Tensor | None = None,
     row_to_slot: Tensor | None = None,
     top_k: int = 1,
 ) -> None:
     """With `row_to_slot`, x is in token order and row r is its token row_to_slot[r] // top_k."""
-    (num_experts, _, depth), width, halves = weight.shape, out.shape[-1], 2 if swiglu else 1
+    if isinstance(weight, Storage):
+        return matrices.multiply(x, weight, schedule, out, bias, gating, scales, row_to_slot, top_k)
+    (num_experts, _, depth), width, halves = weight.shape, out.shape[-1], 2 if gating else 1
     limits = limits_of(x.device)
     if scales is not None and limits.capability < 89:
         x = x.view(torch.uint8)  # Triton refuses even a pointer to FP8 there
@@ -55,9 +63,9 @@ def multiply(
             x_blocks = TensorDescriptor.from_tensor(x, [schedule.tile_rows, tile.k])
     most_programs = limits.multiprocessors * (1 if tile.persistent else tiles.PROGRAMS)
     _multiply[(min(schedule.max_tiles * cdiv(width, columns), most_programs),)](
-        _layout(x), _layout(weight), None if scales is None else _layout(scales), _layout(out),
-        x_blocks, weight_blocks, row_to_slot, schedule.table,
-        TOP_K=top_k, N=width, K=depth, HALVES=halves, BLOCK_M=schedule.tile_rows, BLOCK_N=columns, BLOCK_K=tile.k,
+        layout_of(x), layout_of(weight), None if scales is None else layout_of(scales), Strided.of(bias), layout_of(out),
+        x_blocks, weight_blocks, row_to_slot, schedule.table, GATING=tuple(gating) or None,
+        TOP_K=top_k, N=width, K=depth, BLOCK_M=schedule.tile_rows, BLOCK_N=columns, BLOCK_K=tile.k,
         num_warps=tile.num_warps, num_stages=tile.num_stages, **launch_options(x),
     )  # fmt: skip
 
@@ -67,23 +75,14 @@ def is_aligned(tensor: Tensor) -> bool:
     return tensor.data_ptr() % 16 == 0 and all(stride and stride % 16 == 0 for stride in tensor.stride()[:-1])
 
 
-def _layout(tensor: Tensor) -> tuple[Tensor, int, int]:
-    """The tensor, and its strides from expert to expert and from row to row."""
-    return tensor, tensor.stride(0) if tensor.ndim == 3 else 0, tensor.stride(-2)
-
-
-@device_function
-def _row_ptrs(layout, expert, row):
-    return layout[0] + expert.to(tl.int64) * layout[1] + row.to(tl.int64) * layout[2]
-
-
 @triton.jit
 def _multiply(
-    x, weight, scales, out, x_blocks, weight_blocks, row_to_slot_ptr, table_ptr,
-    TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr, HALVES: tl.constexpr,
+    x, weight, scales, bias, out, x_blocks, weight_blocks, row_to_slot_ptr, table_ptr,
+    TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr, GATING: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """With two HALVES a weight tile is BLOCK_N gate rows and then their up rows, so that one product serves both."""
+    """With GATING a weight tile is BLOCK_N gate rows and then their up rows, so that one product serves both."""
+    HALVES: tl.constexpr = 1 if GATING is None else 2
     NUM_BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     DTYPE: tl.constexpr = weight[0].dtype.element_ty
     lane, k = tl.arange(0, HALVES * BLOCK_N)[None, :], tl.arange(0, BLOCK_K)
@@ -94,8 +93,8 @@ def _multiply(
         first = job % NUM_BLOCKS * BLOCK_N
         row = start + tl.arange(0, BLOCK_M)
         src_row = row if row_to_slot_ptr is None else tl.load(row_to_slot_ptr + row, row < end, 0) // TOP_K
-        x_ptrs = _row_ptrs(x, expert, src_row)[:, None] + k[None, :]
-        weight_ptrs = _row_ptrs(weight, expert, first + lane % BLOCK_N + lane // BLOCK_N * N) + k[:, None]
+        x_ptrs = row_ptrs(x, expert, src_row)[:, None] + k[None, :]
+        weight_ptrs = row_ptrs(weight, expert, first + lane % BLOCK_N + lane // BLOCK_N * N) + k[:, None]
         in_weight = (first + lane % BLOCK_N < N) | (N % BLOCK_N == 0)
 
         total = tl.full((BLOCK_M, HALVES * BLOCK_N), 0.0, tl.float32)
@@ -106,7 +105,7 @@ def _multiply(
             else:
                 rows = x_blocks.load([start, depth])
             if scales is not None:
-                scale = tl.load(_row_ptrs(scales, expert, row) + depth // _SCALE_GROUP, row < end, 0.0)
+                scale = tl.load(row_ptrs(scales, expert, row) + depth // _SCALE_GROUP, row < end, 0.0)
                 values = decode(rows, "e4m3fn") if rows.dtype == tl.uint8 else widen(rows)
                 rows = narrow(values * scale[:, None], DTYPE)
             if weight_blocks is None:
@@ -114,12 +113,4 @@ def _multiply(
             else:
                 columns = weight_blocks.load([expert, 0, first, depth]).reshape(HALVES * BLOCK_N, BLOCK_K).T
             total = dot(rows, columns, total)
-
-        if HALVES == 2:
-            gate, up = tl.split(tl.permute(tl.reshape(total, (BLOCK_M, 2, BLOCK_N)), (0, 2, 1)))
-            result = silu(gate) * up
-        else:
-            result = total
-        n = first + tl.arange(0, BLOCK_N)[None, :]
-        mask = (row[:, None] < end) & ((n < N) | (N % BLOCK_N == 0))
-        tl.store(_row_ptrs(out, expert, row)[:, None] + n, narrow(result, DTYPE), mask)
+        finish_tile(total, bias, out, expert, row, end, first, N, GATING)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from crossrank.kernels.cpu import tiles
-from crossrank.kernels.cpu.products import Groups, group_rows, multiply
+from crossrank.kernels.cpu.groups import Groups, group_rows
+from crossrank.kernels.cpu.products import multiply
 from crossrank.kernels.cpu.rows import Rows, Scratch, round_up, row_at, scratch_of, share
 from crossrank.kernels.cpu.tiles import TILE_ROWS
 from crossrank.kernels.mlp.cpu import lanes

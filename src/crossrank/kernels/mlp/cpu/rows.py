@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from crossrank.kernels.cpu.rows import Rows, row_at, share
-from crossrank.kernels.mlp.activation import FUNCTIONS, GATES
+from crossrank.kernels.gating import FUNCTIONS, GATES
 from crossrank.kernels.mlp.cpu import lanes
 from crossrank.numerics.pointers import int32s, load, store
 from crossrank.toolchain.cpu import simd, tape, threads

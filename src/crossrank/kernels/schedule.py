@@ -1,4 +1,7 @@
-"""Cuts each expert's rows into tiles, on the device, so that a program of the product finds its work in one load."""
+"""The tiles of Triton's grouped products.
+
+Each expert's rows are cut into tiles on the device, so that a program finds its work in one load.
+"""
 
 from typing import NamedTuple
 
@@ -6,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossrank.kernels.cuda import await_inputs, launch_options
+from crossrank.kernels.cuda import await_inputs, gated, launch_options
+from crossrank.numerics.cuda import narrow, widen
 from crossrank.toolchain.cuda.jit import device_function
 from crossrank.toolchain.cuda.sizes import cdiv
 
@@ -43,6 +47,34 @@ def fill(schedule: Schedule, sizes: Tensor, offsets: Tensor | None, limit: int, 
 def load_tile(table_ptr, tile):
     entry_ptr = table_ptr + 1 + 3 * tile
     return tl.load(entry_ptr), tl.load(entry_ptr + 1), tl.load(entry_ptr + 2)
+
+
+def layout_of(tensor: Tensor) -> tuple[Tensor, int, int]:
+    """The tensor, and its strides from expert to expert and from row to row."""
+    return tensor, tensor.stride(0) if tensor.ndim == 3 else 0, tensor.stride(-2)
+
+
+@device_function
+def row_ptrs(layout, expert, row):
+    return layout[0] + expert.to(tl.int64) * layout[1] + row.to(tl.int64) * layout[2]
+
+
+@device_function
+def finish_tile(total, bias, out, expert, row, end, first, N: tl.constexpr, GATING: tl.constexpr):
+    """Stores a tile's sums from column `first` on. With GATING they are gate columns and then their up columns."""
+    BLOCK_N: tl.constexpr = total.shape[1] if GATING is None else total.shape[1] // 2
+    if bias.ptr is not None:
+        lane = tl.arange(0, total.shape[1])[None, :]
+        column = tl.minimum(first + lane % BLOCK_N, N - 1) + lane // BLOCK_N * N
+        total += widen(tl.load(bias.ptr + expert.to(tl.int64) * bias.strides[0] + column))
+    if GATING is None:
+        result = total
+    else:
+        gate, up = tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, BLOCK_N)), (0, 2, 1)))
+        result = gated(gate, up, GATING)
+    n = first + tl.arange(0, BLOCK_N)[None, :]
+    mask = (row[:, None] < end) & ((n < N) | (N // BLOCK_N * BLOCK_N == N))
+    tl.store(row_ptrs(out, expert, row)[:, None] + n, narrow(result, out[0].dtype.element_ty), mask)
 
 
 @device_function

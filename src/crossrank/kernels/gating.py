@@ -1,7 +1,11 @@
 """What lies between an expert's two products."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import torch
+from torch import Tensor
 
 from crossrank.checks import check_choice
 
@@ -44,3 +48,24 @@ class Activation:
     def arguments(self) -> tuple[str, str, float, float, bool, float]:
         """As the kernels take them."""
         return self.function, self.gate, float(self.alpha), float(self.limit), self.clamp_after, float(self.up_offset)
+
+
+SWIGLU = 1.0, math.inf, 0.0
+
+
+def gating_of(activation: Activation | None) -> tuple[float, float, float]:
+    """(alpha, limit, up_offset), for the products that apply SwiGLU to their own results."""
+    if activation is None:
+        return SWIGLU
+    if not isinstance(activation, Activation):
+        raise TypeError(f"activation must be an Activation, not {activation!r}")
+    if activation.function != "silu" or activation.gate != "halves" or activation.clamp_after or not activation.alpha:
+        raise ValueError(f"only alpha (not 0), limit and up_offset may be set here; expert_mlp takes {activation}")
+    return float(activation.alpha), float(activation.limit), float(activation.up_offset)
+
+
+def apply_gating(product: Tensor, gating: Sequence[float]) -> Tensor:
+    """The definition."""
+    (gate, up), (alpha, limit, up_offset) = product.chunk(2, -1), gating
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + up_offset
+    return (torch.nn.functional.silu(gate) if alpha == 1 else gate * (alpha * gate).sigmoid()) * up

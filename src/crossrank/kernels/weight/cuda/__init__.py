@@ -1,0 +1,1 @@
+"""Products with quantised weights in Triton: `vectors` for a token or two, and `matrices` for more."""
