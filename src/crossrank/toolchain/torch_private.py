@@ -23,6 +23,13 @@ num_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 outside_dynamo = torch._disable_dynamo
 
 
+def scaled_product(
+    a: torch.Tensor, b: torch.Tensor, scales: tuple[torch.Tensor, torch.Tensor], out: torch.Tensor
+) -> None:
+    """cuBLAS's product of FP8 matrices. The public `scaled_mm` takes no `out`."""
+    torch._scaled_mm(a, b, *scales, out_dtype=out.dtype, out=out)
+
+
 def called_while_tracing(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, without importing Dynamo."""
     function._dynamo_marked_constant = True

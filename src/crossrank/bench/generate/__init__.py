@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from crossrank.bench import Options
-from crossrank.bench.generate import shapes
+from crossrank.bench.generate import quantized, shapes
 from crossrank.bench.generate.scaling import scaling
 from crossrank.bench.generate.serving import serving
 from crossrank.bench.generate.speed import beside_peers, beside_the_floor
@@ -22,6 +22,17 @@ def run(options: Options) -> Iterator[Table]:
     if options.wants("serving", by_default=False):
         with tempfile.TemporaryDirectory() as scratch:
             yield from serving(options, _choose_model(options, Path(scratch), num_copies=2))
+    if options.wants("quantized", by_default=False):
+        with tempfile.TemporaryDirectory() as scratch:
+            setup = _choose_model(options, Path(scratch))
+            if options.device.type == "cpu" and not setup.random_weights:
+                yield from quantized.beside_llama_cpp(options, setup, Path(scratch))
+            else:
+                yield from quantized.beside_plain_weights(options, setup)
+    if options.wants("gpt-oss", by_default=False):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = shapes.write_config(Path(scratch, "gpt-oss-120b"), shapes.GPT_OSS_120B)
+            yield from beside_the_floor(options, Setup(folder, 1, random_weights=True))
     if not (options.wants("speed") or options.wants("scaling")):
         return
     with tempfile.TemporaryDirectory() as scratch:

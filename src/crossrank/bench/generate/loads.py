@@ -12,12 +12,14 @@ from crossrank.engine.stats import Usage
 
 def load(options: Options, setup: Setup, size: int, parallel: str = "tensor", **limits: Any) -> LLM:
     model, mps = setup.checkpoint, options.mps and size > 1
-    return LLM(model, size, options.device, None, parallel, random_weights=setup.random_weights, mps=mps, **limits)
+    weights: dict[str, Any] = {"random_weights": setup.random_weights, "quantize": setup.quantize}
+    return LLM(model, size, options.device, None, parallel, mps=mps, **weights, **limits)
 
 
 def title(setup: Setup) -> str:
     name = setup.checkpoint.hub_name or setup.checkpoint.folder.name
-    return f"{name}, {'random ' * setup.random_weights}{str(setup.dtype).removeprefix('torch.')} weights"
+    stored = setup.checkpoint.config.section("quantization_config").text("quant_method", str(setup.dtype))
+    return f"{name}, {'random ' * setup.random_weights}{setup.quantize or stored.removeprefix('torch.')} weights"
 
 
 def random_prompts(setup: Setup, count: int, length: int) -> list[list[int]]:

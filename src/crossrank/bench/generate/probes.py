@@ -40,6 +40,21 @@ def peak_bytes(group: Group, core: Core) -> int:
     return sum(exchange(group, peak))
 
 
+def all_logits(group: Group, core: Core, prompt: list[int]) -> Tensor:
+    """After each of the prompt's tokens. It must fit one step."""
+    vocabulary, parts = core.runner.model.vocabulary, []
+
+    def keeping(hidden: Tensor, compute: Any = vocabulary.logits) -> Tensor:
+        parts.append((logits := compute(hidden)) * vocabulary.logit_scale)
+        return logits
+
+    with mock.patch.object(vocabulary, "logits", keeping):
+        core.add(-1, Job(prompt, SamplingParams(prompt_logprobs=0), 1))
+        while core.busy:
+            core.step()
+    return torch.cat(parts).cpu()
+
+
 def experts_used(group: Group, core: Core, prompts: list[list[int]], steps: int) -> float:
     """How many different experts a layer chooses in a decode step for these prompts, on average."""
     runner, counts = core.runner, []
@@ -66,4 +81,4 @@ def experts_used(group: Group, core: Core, prompts: list[list[int]], steps: int)
             core.add(-1 - index, Job(prompt, SamplingParams(), 1 + steps))
         while core.busy:
             core.step()
-    return statistics.mean(counts)
+    return statistics.mean(counts or [0])

@@ -24,6 +24,22 @@ QWEN3_5 = {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+GPT_OSS_120B = {
+    "model_type": "gpt_oss",
+    "dtype": "bfloat16",
+    "quantization_config": {"quant_method": "mxfp4"},
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "num_hidden_layers": 36,
+    "max_position_embeddings": 131072,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "intermediate_size": 2880,
+}
 SMALL = QWEN3_5 | {"vocab_size": 4096, "hidden_size": 256, "num_hidden_layers": 4, "num_experts": 16}
 
 

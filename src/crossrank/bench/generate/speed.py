@@ -20,7 +20,7 @@ from crossrank.engine import LLM
 from crossrank.engine.setup import Setup
 
 _CHECK_PROMPT = "Explain what a mixture-of-experts model is."
-_DECODE_PROMPT_LENGTH = 16
+DECODE_PROMPT_LENGTH = 16
 
 
 class _Shapes(NamedTuple):
@@ -32,7 +32,7 @@ class _Shapes(NamedTuple):
 def beside_peers(options: Options, setup: Setup, scratch: Path) -> Iterator[Table]:
     """One sequence on the CPU. Every candidate has all the cores, and they take turns."""
     length, num_steps, num_samples = (32, 4, 1) if options.quick else (min(512, setup.context), 32, 3)
-    [long], [short] = random_prompts(setup, 1, length), random_prompts(setup, 1, _DECODE_PROMPT_LENGTH)
+    [long], [short] = random_prompts(setup, 1, length), random_prompts(setup, 1, DECODE_PROMPT_LENGTH)
     with contextlib.ExitStack() as stack:
         ours = {
             _layout(size, parallel): stack.enter_context(load(options, setup, size, parallel))
@@ -41,8 +41,8 @@ def beside_peers(options: Options, setup: Setup, scratch: Path) -> Iterator[Tabl
         peers = load_peers(setup, scratch)
         _check_agreement(setup, ours, peers)
         runs: dict[str, Callable[[], tuple[float, float]]] = {}
-        runs |= {name: functools.partial(_time_ours, llm, long, short, num_steps) for name, llm in ours.items()}
-        runs |= {name: functools.partial(_time_peer, peer, long, short, num_steps) for name, peer in peers.items()}
+        runs |= {name: functools.partial(time_ours, llm, long, short, num_steps) for name, llm in ours.items()}
+        runs |= {name: functools.partial(time_peer, peer, long, short, num_steps) for name, peer in peers.items()}
         for name in ours:  # compiles; whatever a peer's first sample loses doesn't reach the median
             runs[name]()
         samples = torch.tensor([[run() for run in runs.values()] for _ in range(num_samples)])
@@ -63,13 +63,14 @@ def beside_peers(options: Options, setup: Setup, scratch: Path) -> Iterator[Tabl
     )
 
 
-def beside_the_floor(options: Options, setup: Setup) -> Iterator[Table]:
+def beside_the_floor(options: Options, setup: Setup, sizes: tuple[int, ...] = ()) -> Iterator[Table]:
     """The floor is one device's. Ranks that share it show what splitting costs, not what more devices would gain."""
     large = options.device.type == "cuda" and not options.quick
     shapes = _Shapes((1, 64), 128, 8192) if large else _Shapes((1, 8), 16, 64 if options.quick else 512)
     num_steps, num_samples = (4, 1) if options.quick else (32, 3)
     work, times, experts, notes = Work(setup), dict[str, list[float]](), dict[int, float](), []
-    for size, parallel in _layouts(options.ranks or ((1, 2) if options.mps or options.device.type == "cpu" else (1,))):
+    sizes = sizes or options.ranks or ((1, 2) if options.mps or options.device.type == "cpu" else (1,))
+    for size, parallel in _layouts(sizes):
         max_batch = -(-shapes.batch_sizes[-1] // (size if parallel == "data" else 1))
         limits = {"max_batch": max_batch, "cache_tokens": max(shapes.length, max_batch * 256)}
         try:
@@ -88,9 +89,10 @@ def beside_the_floor(options: Options, setup: Setup) -> Iterator[Table]:
     for batch_size, used in experts.items():
         num_bytes = work.decode_bytes(batch_size, shapes.context + num_steps // 2, used)
         cases.append((f"decode step, batch {batch_size}", timing.floor(options.device, num_bytes)))
-        even = work.num_experts * (1 - (1 - work.top_k / work.num_experts) ** batch_size)
-        notes.append(f"Batch {batch_size} moves {num_bytes / 1e9:.2f} GB, and a layer uses {used:.0f} experts")
-        notes.append(f"({even:.0f} if routing were uniform).")
+        notes.append(f"Batch {batch_size} moves {num_bytes / 1e9:.2f} GB.")
+        if work.num_experts:
+            even = work.num_experts * (1 - (1 - work.top_k / work.num_experts) ** batch_size)
+            notes.append(f"A layer uses {used:.0f} experts ({even:.0f} if routing were uniform).")
     flops = work.prefill_flops(shapes.length)
     cases.append((f"prefill of {shapes.length}", timing.floor(options.device, 0, flops, setup.dtype)))
     rows, first = [], next(iter(times))
@@ -134,7 +136,7 @@ def _check_agreement(setup: Setup, ours: dict[str, LLM], peers: dict[str, Peer])
                     raise ValueError(f"new token {step} on {layout} isn't among the best three of {name}")
 
 
-def _time_ours(llm: LLM, long: list[int], short: list[int], num_steps: int) -> tuple[float, float]:
+def time_ours(llm: LLM, long: list[int], short: list[int], num_steps: int) -> tuple[float, float]:
     """By the caller's clock, as for the peers."""
     start = time.perf_counter()
     timed(llm, [long], 0)
@@ -143,7 +145,7 @@ def _time_ours(llm: LLM, long: list[int], short: list[int], num_steps: int) -> t
     return middle - start, (time.perf_counter() - middle - usage.prefill_seconds) / num_steps
 
 
-def _time_peer(peer: Peer, long: list[int], short: list[int], num_steps: int) -> tuple[float, float]:
+def time_peer(peer: Peer, long: list[int], short: list[int], num_steps: int) -> tuple[float, float]:
     start = time.perf_counter()
     peer.start(long)
     prefill = time.perf_counter() - start

@@ -6,8 +6,7 @@ from torch import Tensor
 
 from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows
 from crossrank.kernels.dense.cuda import library, tiles
-from crossrank.kernels.weight.cuda import matrices, vectors
-from crossrank.kernels.weight.cuda.tiles import MOST_VECTORS
+from crossrank.kernels.weight.cuda import dense as quantized
 from crossrank.kernels.weight.storage import Storage
 from crossrank.numerics.cuda import dot, narrow, widen
 from crossrank.toolchain.cuda.jit import device_function
@@ -16,9 +15,7 @@ from crossrank.toolchain.cuda.sizes import cdiv
 
 def linear(x: Tensor, weight: Tensor | Storage, bias: Tensor | None, out: Tensor) -> None:
     if isinstance(weight, Storage):
-        if len(x) <= MOST_VECTORS:
-            return vectors.linear(x, weight, bias, out)
-        return matrices.multiply(x, weight, None, out, bias)
+        return quantized.linear(x, weight, bias, out)
     (num_tokens, depth), width = x.shape, weight.shape[0]
     if tiles.suits_vectors(num_tokens, width, depth):
         tile = tiles.for_vectors(num_tokens, depth)

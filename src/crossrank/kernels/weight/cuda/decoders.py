@@ -10,12 +10,23 @@ import triton.language as tl
 from torch import Tensor
 
 from crossrank.kernels.weight.storage import Storage
-from crossrank.numerics.cuda import decode, widen
+from crossrank.numerics.cuda import decode, narrow, widen
 from crossrank.numerics.quantized import BITS
 from crossrank.toolchain.cuda.cards import limits_of
-from crossrank.toolchain.cuda.jit import Constants, device_function
+from crossrank.toolchain.cuda.jit import INTERPRETED, Constants, device_function
 
 _ALL = 1 << 30
+# As `numbers` does for MXFP4, for four bytes and their four bfloat16 scales.
+_PAIRS = """{
+    .reg .b32 n, a, b, t, big, none;
+    mov.b32 big, 0x7E807E80; mov.b32 none, 0x80008000;
+    shl.b32 n, $2, SHIFT; and.b32 n, n, 0xF0F0F0F0;
+    prmt.b32 a, n, 0, 0x1404; shr.b32 t, a, 6; or.b32 a, a, t; and.b32 a, a, 0x81C081C0;
+    prmt.b32 b, n, 0, 0x3424; shr.b32 t, b, 6; or.b32 b, b, t; and.b32 b, b, 0x81C081C0;
+    fma.rn.bf16x2 a, a, big, none; fma.rn.bf16x2 b, b, big, none;
+    fma.rn.bf16x2 $0, a, $3, none; fma.rn.bf16x2 $1, b, $4, none;
+}"""
+_LOW_PAIRS, _HIGH_PAIRS = (tl.constexpr(_PAIRS.replace("SHIFT", shift)) for shift in "40")
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,6 +94,16 @@ def numbers(codes, zeros, PLANE: tl.constexpr, F: tl.constexpr):
         bits = codes.to(tl.int32) if F.planes == 1 else codes.to(tl.int32) >> 4 * PLANE & 15
         origin = (zeros.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
         return (bits | 0x4B000000).to(tl.float32, bitcast=True) - origin
+
+
+@device_function
+def values(codes, scales, zeros, PLANE: tl.constexpr, F: tl.constexpr, DTYPE: tl.constexpr):
+    """`numbers` times their scales, rounded. With bfloat16 scales, which only MXFP4's are exactly, it works on pairs."""
+    if not INTERPRETED and scales.dtype == tl.bfloat16:
+        PTX: tl.constexpr = _HIGH_PAIRS if PLANE else _LOW_PAIRS
+        return tl.inline_asm_elementwise(PTX, "=r,=r,r,r,r", [codes, scales], tl.bfloat16, is_pure=True, pack=4)
+    else:
+        return narrow(numbers(codes, zeros, PLANE, F) * widen(scales), DTYPE)
 
 
 @device_function

@@ -17,7 +17,7 @@ from crossrank.kernels.cuda import await_inputs, launch_options
 from crossrank.kernels.schedule import Schedule, finish_tile, layout_of, load_tile, row_ptrs
 from crossrank.kernels.weight.cuda import tiles
 from crossrank.kernels.weight.cuda.activations import GROUP, to_fp8
-from crossrank.kernels.weight.cuda.decoders import code_ptrs, columns_of, load_scales, numbers, scale_of, unpack
+from crossrank.kernels.weight.cuda.decoders import code_ptrs, columns_of, load_scales, scale_of, unpack, values
 from crossrank.kernels.weight.storage import Storage
 from crossrank.numerics.cuda import decode, dot, narrow, widen
 from crossrank.toolchain.cuda.cards import limits_of
@@ -65,13 +65,15 @@ def multiply(
         layout_of(x), None if scales is None else layout_of(scales), pointers,
         Strided.of(bias if bias is None or bias.ndim == 2 else bias[None]), layout_of(out), x_blocks, weight_blocks,
         row_to_slot, schedule and schedule.table, 0 if scales is None else scales.stride(-1), len(x),
-        form, in_fp8, top_k, tuple(gating) or None, tile.m, tile.n // halves, tile.bytes,
+        form, in_fp8, top_k, tuple(gating) or None, tile.m, tile.n // halves, tile.bytes, tile.num_stages if tile.scales_ahead else None,
         num_warps=tile.num_warps, num_stages=tile.num_stages, **launch_options(x),
     )  # fmt: skip
 
 
 @device_function
-def _fp8_products(rows, weight, columns, x_blocks, weight_blocks, start, F: tl.constexpr, HALVES: tl.constexpr):
+def _fp8_products(
+    rows, weight, columns, x_blocks, weight_blocks, start, F: tl.constexpr, HALVES: tl.constexpr, STAGES: tl.constexpr
+):
     x_ptrs, scale_ptrs, group_stride, live = rows
     expert, first, n = columns
     M: tl.constexpr = live.shape[0]
@@ -81,7 +83,9 @@ def _fp8_products(rows, weight, columns, x_blocks, weight_blocks, start, F: tl.c
     ONE_SCALE: tl.constexpr = tl.constexpr(F.block_rows) % HALF == 0 and tl.constexpr(F.height) % LANES == 0
     k, weight_ptrs = tl.arange(0, _GROUP)[None, :], code_ptrs(weight, expert, n, F)[:, None]
     total = tl.full((LANES, M) if M < 64 else (M, LANES), 0.0, tl.float32)
-    for depth in range(0, F.depth, _GROUP):
+    zeros = tl.full((M,), 0, tl.int32)
+    # With its own `num_stages` a loop loads ahead not only the operands, but all tensors: here the scales.
+    for depth in tl.range(0, F.depth, _GROUP, num_stages=STAGES):
         inside = (depth + k < F.depth) | (tl.constexpr(F.depth) % _GROUP == 0)
         if x_blocks is None:
             x = tl.load(x_ptrs[:, None] + depth + k, live[:, None] & inside, 0.0)
@@ -96,9 +100,9 @@ def _fp8_products(rows, weight, columns, x_blocks, weight_blocks, start, F: tl.c
             scales = scale_of(load_scales(weight, expert, n, depth, n >= 0, F)[0])
             total += dot(codes, x.T) * (scales[:, None] * x_scales[None, :])
         elif ONE_SCALE:
-            factors = (x_scales * scale_of(load_scales(weight, expert, first, depth, first >= 0, F)[0]))[:, None]
+            factors = (x_scales * scale_of(load_scales(weight, expert, first + zeros, depth, live, F)[0]))[:, None]
             if HALVES == 2:
-                up = scale_of(load_scales(weight, expert, first + F.height // 2, depth, first >= 0, F)[0])
+                up = scale_of(load_scales(weight, expert, first + F.height // 2 + zeros, depth, live, F)[0])
                 factors = tl.where(tl.arange(0, LANES)[None, :] < LANES // 2, factors, (x_scales * up)[:, None])
             total += dot(x, codes.T) * factors
         elif F.blocks_across == 1:
@@ -115,18 +119,20 @@ def _fp8_products(rows, weight, columns, x_blocks, weight_blocks, start, F: tl.c
 
 
 @device_function
-def _decoded_products(rows, weight, columns, F: tl.constexpr, BYTES: tl.constexpr, DTYPE: tl.constexpr):
+def _decoded_products(
+    rows, weight, columns, F: tl.constexpr, BYTES: tl.constexpr, DTYPE: tl.constexpr, STAGES: tl.constexpr
+):
     x_ptrs, scale_ptrs, group_stride, live = rows
     expert, _, n = columns
     LANES: tl.constexpr = n.shape[0]
     ONE_SCALE: tl.constexpr = F.block_bytes % BYTES == 0
     weight_ptrs, unit = code_ptrs(weight, expert, n, F)[:, None], 16 * tl.arange(0, 1 if ONE_SCALE else BYTES // 16)
     total = tl.full((LANES, live.shape[0]), 0.0, tl.float32)
-    for start in range(0, F.row_bytes, BYTES):
+    for start in tl.range(0, F.row_bytes, BYTES, num_stages=STAGES):
         byte = start + tl.arange(0, BYTES)
         codes = tl.load(weight_ptrs + byte[None, :], (byte[None, :] < F.row_bytes) | (F.row_bytes % BYTES == 0), 0.0)
         stored, zeros = load_scales(weight, expert, n[:, None], start + unit[None, :], n[:, None] >= 0, F)
-        scales = scale_of(stored)
+        scales = narrow(scale_of(stored), DTYPE) if F.format == "mxfp4" and DTYPE == tl.bfloat16 else scale_of(stored)
         if not ONE_SCALE:
             scales, zeros = _for_each_byte(scales), _for_each_byte(zeros)
         for plane in tl.static_range(F.planes + tl.constexpr(0)):
@@ -136,7 +142,7 @@ def _decoded_products(rows, weight, columns, F: tl.constexpr, BYTES: tl.constexp
             if x.dtype.primitive_bitwidth == 8:
                 x_scales = tl.load(scale_ptrs[None, :] + k // _GROUP * group_stride, mask, 0.0)
                 x = narrow((decode(x, "e4m3fn") if x.dtype == tl.uint8 else widen(x)) * x_scales, DTYPE)
-            total = dot(narrow(numbers(codes, zeros, plane, F) * scales, x.dtype), x, total)
+            total = dot(values(codes, scales, zeros, plane, F, x.dtype), x, total)
     return total.T
 
 
@@ -151,7 +157,7 @@ def _for_each_byte(units):
 def _multiply(
     x, x_scales, weight, bias, out, x_blocks, weight_blocks, row_to_slot_ptr, table_ptr, group_stride, num_rows,
     F: tl.constexpr, IN_FP8: tl.constexpr, TOP_K: tl.constexpr, GATING: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BYTES: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BYTES: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     HALVES: tl.constexpr = 1 if GATING is None else 2
     N: tl.constexpr = F.height // HALVES
@@ -175,7 +181,7 @@ def _multiply(
         rows = x_ptrs, x_ptrs if x_scales is None else row_ptrs(x_scales, expert, src_row), group_stride, row < end
         columns = expert, first, tl.minimum(first + lane % BLOCK_N, N - 1) + lane // BLOCK_N * N
         if IN_FP8:
-            total = _fp8_products(rows, weight, columns, x_blocks, weight_blocks, start, F, HALVES)
+            total = _fp8_products(rows, weight, columns, x_blocks, weight_blocks, start, F, HALVES, STAGES)
         else:
-            total = _decoded_products(rows, weight, columns, F, BYTES, out[0].dtype.element_ty)
+            total = _decoded_products(rows, weight, columns, F, BYTES, out[0].dtype.element_ty, STAGES)
         finish_tile(total, bias, out, expert, row, end, first, N, GATING)

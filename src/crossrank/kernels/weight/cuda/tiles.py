@@ -24,12 +24,16 @@ class MatrixTile(NamedTuple):
     num_warps: int
     num_stages: int
     copy_engine: bool = False
+    scales_ahead: bool = True
 
 
 def for_vectors(row_bytes: int, planes: int, summed: bool) -> VectorTile:
     whole = next_power_of_2(max(row_bytes, 16))
-    size = min(whole, 2048) if whole == row_bytes else min(whole, 512)
-    return VectorTile(max((2048 if summed else 8192) // size, 2), size, 4, summed or size <= 512)
+    if planes == 2:  # decoding is the bound, so a warp takes whole rows and widens x once for them
+        size = min(whole, 512)
+        return VectorTile(max((1024 if summed else 2048) // size, 2), size, 1, False)
+    size = min(whole, 4096) if whole == row_bytes else min(whole, 512)
+    return VectorTile(max((2048 if summed else 8192) // size, 2), size, 8 if size > 2048 else 4, size <= 2048)
 
 
 def dense_rows(num_tokens: int) -> int:
@@ -50,5 +54,5 @@ def for_decoding(rows: int, planes: int, itemsize: int, limits: Limits) -> Matri
     if itemsize == 4:
         return MatrixTile(rows, 64, 32, 8 if rows == 128 else 4, 2)
     if rows == 16:
-        return MatrixTile(16, 64, 128, 4, 3)
+        return MatrixTile(16, 64, 64, 4, 4)
     return MatrixTile(rows, 128, 64, 8, 3 if limits.has_large_shared_memory or rows == 64 else 2)
