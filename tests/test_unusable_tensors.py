@@ -75,7 +75,7 @@ LOCAL_CALLS = {
         t.ints([1]), t(1, 2, 16), t(1, 1, 16), t(1, 1, 16), t(4, 16), cache(t), cache(t), t.ints([1]), q_weight=t(16)
     ),
     "rotary_embedding": lambda t: k.rotary_embedding(t.ints([1]), t(1, 2, 16), t(1, 1, 16), t(4, 16)),
-    "route": lambda t: k.route(t(2, 16), t(4, 16), 2, bias=t(4)),
+    "route": lambda t: k.route(t(2, 16), t(4, 16), 2, bias=t(4), logit_bias=t(4)),
     "routed_experts": lambda t: k.routed_experts(t(1, 16), t(2, 32, 16), t(2, 16, 16), t.ints([[1, 0]]), t(1, 2)),
     "router_topk": lambda t: k.router_topk(t(1, 4), 2, out=(t(1, 2), t.ints([[0, 0]]))),
     "unpack_pages": lambda t: k.unpack_pages(t(1, 1, 16, 1, 16), [cache(t)], t.ints([1])),

@@ -6,10 +6,10 @@ from crossrank import kernels
 from crossrank.kernels.router import reference
 
 
-def expected(logits, top_k, scoring="softmax", renormalize=False, bias=None, num_shared=0):
+def expected(logits, top_k, scoring="softmax", renormalize=False, bias=None, num_shared=0, groups=(1, 1), scale=1.0):
     weights = logits.new_empty(len(logits), top_k + num_shared, dtype=torch.float32)
     ids = torch.empty_like(weights, dtype=torch.int32)
-    reference.router_topk(logits, scoring == "sigmoid", renormalize, bias, num_shared, weights, ids)
+    reference.router_topk(logits, scoring == "sigmoid", renormalize, bias, num_shared, *groups, scale, weights, ids)
     return weights, ids
 
 
@@ -71,3 +71,54 @@ def test_scores_that_underflow_still_renormalise(backend, scoring):
     assert_routed((weights, ids), expected(logits, 2, **options))
     share = 1 / (1 + torch.e)
     torch.testing.assert_close(weights.cpu(), torch.tensor([[0.5, 0.5], [share, 1 - share], [0.5, 0.5], [0.5, 0.5]]))
+
+
+@pytest.mark.parametrize(
+    ("num_experts", "groups", "top_k", "scoring", "biased"),
+    [(256, (8, 4), 8, "sigmoid", True), (15, (5, 2), 6, "sigmoid", True), (12, (6, 1), 1, "softmax", False)],
+)
+def test_groups_and_scale(backend, num_experts, groups, top_k, scoring, biased):
+    make = Tensors(backend, torch.float32)
+    logits, bias = make.normal(35, num_experts + 1), make.normal(num_experts, scale=0.3) - 1 if biased else None
+    options = {"scoring": scoring, "renormalize": biased, "bias": bias, "num_shared": 1, "scale": 2.5}
+    routed = kernels.router_topk(logits, top_k, groups=groups, **options)
+    assert_routed(routed, expected(logits, top_k, groups=groups, **options))
+    assert not torch.equal(routed[1], kernels.router_topk(logits, top_k, **options)[1])
+
+
+def test_a_group_counts_by_its_best_two_and_ties_go_to_the_lower(backend):
+    logits = torch.zeros(4, 9, device=backend.device)
+    logits[0, :6] = torch.tensor([9.0, -9, -9, -9, 1, 1])
+    logits[2], logits[3, :8] = torch.nan, torch.nan
+    weights, ids = kernels.router_topk(logits, 2, scoring="sigmoid", groups=(3, 1), scale=3)
+    assert ids.tolist() == [[4, 5], [0, 1], [0, 1], [0, 1]] and weights[1].tolist() == [1.5, 1.5]
+    assert_routed((weights, ids), expected(logits, 2, "sigmoid", groups=(3, 1), scale=3))
+
+
+@each_dtype
+@pytest.mark.parametrize("num_tokens", [1, 70])
+def test_route_adds_its_logit_bias(backend, dtype, num_tokens):
+    make = Tensors(backend, dtype)
+    x, gate, logit_bias = make.normal(num_tokens, 96), make.normal(32, 96, scale=0.1), make.normal(32)
+    options = {"renormalize": True, "groups": (4, 2), "scale": 0.5}
+    logits = x.float() @ gate.float().T + logit_bias.float()
+    assert_routed(kernels.route(x, gate, 4, logit_bias=logit_bias, **options), expected(logits, 4, **options))
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "options"),
+    [
+        (TypeError, "must be a pair", {"groups": 2}),
+        (ValueError, "top_groups must be at least 1", {"groups": (2, 0)}),
+        (ValueError, "only 2 groups", {"groups": (2, 3)}),
+        (ValueError, "don't make 3 equal groups", {"groups": (3, 2)}),
+        (ValueError, "groups of two or more", {"groups": (8, 4)}),
+        (ValueError, "hold only 2 experts", {"groups": (4, 1)}),
+        (ValueError, "scale must be finite", {"scale": torch.nan}),
+        (TypeError, "scale must be a number", {"scale": "2"}),
+        (ValueError, "logit_bias must have shape", {"logit_bias": torch.ones(7)}),
+    ],
+)
+def test_bad_options(error, message, options):
+    with pytest.raises(error, match=message):
+        kernels.route(torch.ones(1, 4), torch.ones(8, 4), 3, **options)

@@ -136,6 +136,7 @@ def rows_and_pages():
     kernels.gated_rms_norm(x[:, :16384], x[:, :16384], x[0, :16384], 1e-6)
     kernels.act_and_mul(x, "gelu")
     kernels.router_topk(x[:, :4096], 8)
+    kernels.router_topk(x[:, :160], 6, scoring="sigmoid", bias=x[0, :160], groups=(8, 3), scale=2.5)
     kernels.expand_rows(x, ids, 1)
     kernels.gather_weights(x[None], ids)
     q, cache = torch.empty(2, 8, 256), torch.empty(4, 16, 8, 256)
