@@ -60,10 +60,19 @@ LOCAL_CALLS = {
     "gated_rms_norm": lambda t: k.gated_rms_norm(t(2, 16), t(2, 16), t(16), 1e-6),
     "gather_weights": lambda t: k.gather_weights(t(2, 4, 16), t.ints([1]), out=t(1, 4, 16)),
     "grouped_matmul": lambda t: k.grouped_matmul(t(3, 16), t(2, 16, 16), t.ints([1, 2]), offsets=t.ints([0, 1])),
+    "latent_decode": lambda t: k.latent_decode(
+        t(1, 2, 16), t(2, 16, 16), t.ints([[1]]), t.ints([3]), latent_size=12, scale=1.0, lse=t(1, 2)
+    ),
+    "latent_prefill": lambda t: k.latent_prefill(
+        t(2, 2, 16), t(2, 16, 16), t.ints([[1]]), t.ints([3]), t.ints([0, 2]), latent_size=12, scale=1.0
+    ),
+    "latent_rotary_and_cache": lambda t: k.latent_rotary_and_cache(
+        t.ints([1]), t(1, 2, 4), t(1, 16), t(4, 4), t(2, 16, 16), t.ints([1]), weight=t(12), out=t(1, 2, 4)
+    ),
     "linear": lambda t: k.linear(t(2, 16), t(16, 16), t(16), out=t(2, 16)),
     "pack_pages": lambda t: k.pack_pages([cache(t)], t.ints([1]), out=t(1, 1, 16, 1, 16)),
     "paged_decode": lambda t: k.paged_decode(
-        t(1, 2, 16), cache(t), cache(t), t.ints([[1]]), t.ints([3]), gate=t(1, 2, 16), lse=t(1, 2)
+        t(1, 2, 16), cache(t), cache(t), t.ints([[1]]), t.ints([3]), gate=t(1, 2, 16), sinks=t(2), lse=t(1, 2)
     ),
     "paged_gather": lambda t: k.paged_gather(cache(t), cache(t), t.ints([1]), 3),
     "paged_prefill": lambda t: k.paged_prefill(

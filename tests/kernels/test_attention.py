@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from support.backends import only_numba, only_triton
@@ -16,19 +18,31 @@ SHAPES = [
 ]
 
 
-def check_attention(make, shape, lengths, counts=None, gated=True):
+def forget_before_the_window(k_cache, v_cache, table, lengths, counts, window):
+    page_size = k_cache.shape[1]
+    for row, length, count in zip(table, lengths.tolist(), counts, strict=True):
+        places = torch.arange(max(length - count + 1 - window, 0), device=table.device)[:length]
+        for cache in k_cache, v_cache:
+            cache[row[places // page_size], places % page_size] = torch.nan
+        row[: len(places) // page_size] = -(2**30)
+
+
+def check_attention(make, shape, lengths, counts=None, gated=True, window=None, sinks=None):
     _, heads, kv_heads, size, page_size = shape
     paged = make.paged(lengths, page_size, kv_heads, size)
+    if window:
+        forget_before_the_window(*paged, counts or [1] * len(lengths), window)
     ragged = () if counts is None else (make.starts(counts),)
     num_tokens = len(lengths) if counts is None else sum(counts)
     q, gate = make.normal(num_tokens, heads, 2, size).unbind(2)
     gate = gate if gated else None
     name = "paged_decode" if counts is None else "paged_prefill"
     exact, exact_lse = make.nans(*q.shape, dtype=torch.float32), make.nans(num_tokens, heads, dtype=torch.float32)
-    getattr(reference, name)(q, *paged, *ragged, size**-0.5, gate, exact, exact_lse)
+    getattr(reference, name)(q, *paged, *ragged, size**-0.5, gate, exact, exact_lse, window or 0, sinks)
 
     guarded, lse = make.nans(num_tokens, heads + 1, size), make.nans(num_tokens, heads + 1, dtype=torch.float32)
-    out = getattr(kernels, name)(q, *paged, *ragged, gate=gate, out=guarded[:, :heads], lse=lse[:, :heads])
+    options = {"gate": gate, "window": window, "sinks": sinks}
+    out = getattr(kernels, name)(q, *paged, *ragged, **options, out=guarded[:, :heads], lse=lse[:, :heads])
     assert exact.isfinite().all() and guarded[:, heads].isnan().all()
     assert_rounded(out, exact, roundings=2)
     assert_rounded(lse[:, :heads], exact_lse)
@@ -44,6 +58,39 @@ def test_prefill(backend, shape):
     """A whole prompt, an idle sequence, a chunk after a context, and a single token."""
     make = Maker(backend.device, shape[0])
     check_attention(make, shape, [19, 7, 101, 64], [19, 0, 21, 1], gated=shape is not SHAPES[1])
+
+
+@pytest.mark.parametrize(("shape", "window"), list(zip(SHAPES, [70, 16, 1, 9, 33], strict=True)), ids=str)
+def test_a_window_and_sinks(backend, shape, window):
+    make = Maker(backend.device, shape[0])
+    options = {"window": window, "sinks": make.normal(shape[1]) * 3, "gated": shape is SHAPES[2]}
+    check_attention(make, shape, [1, 0, 231, 64], **options)
+    check_attention(make, shape, [19, 7, 201, 64], [19, 0, 21, 1], **options)
+
+
+@pytest.mark.parametrize(("dtype", "window"), [(torch.bfloat16, 600), (torch.float32, 130), (torch.float32, 2**40)])
+def test_a_window_of_many_tiles(backend, dtype, window):
+    make, shape = Maker(backend.device, dtype), (None, 1, 1, 16, 16)
+    check_attention(make, shape, [1000, 599, 601], window=window)
+    check_attention(make, shape, [1000, 150], [300, 150], window=window)
+
+
+def test_sinks_of_any_size(backend):
+    make, shape = Maker(backend.device), (None, 4, 2, 16, 16)
+    sinks = torch.tensor([-torch.inf, -1e4, 0.0, 1e3], device=backend.device)
+    check_attention(make, shape, [0, 70], sinks=sinks)
+    check_attention(make, shape, [3, 70], [3, 2], sinks=sinks)
+
+
+@pytest.mark.gpu
+@only_triton
+@pytest.mark.parametrize("window", [128, 1000])
+@pytest.mark.parametrize("shape", [(torch.bfloat16, 64, 8, 64, 64), *SHAPES[:3]], ids=str)
+def test_large_batches_with_a_window(backend, shape, window):
+    make = Maker(backend.device, shape[0])
+    options = {"window": window, "sinks": make.normal(shape[1]), "gated": False}
+    check_attention(make, shape, [30_000, *range(0, 1800, 13)], **options)
+    check_attention(make, shape, [1500, 3001, 64, 640], [1500, 513, 0, 128], **options)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +119,15 @@ def test_the_reference_is_causal_attention():
         *(x.transpose(0, 1) for x in dense), is_causal=True, enable_gqa=True
     )
     assert_rounded(out, expected.transpose(0, 1))
+
+
+def test_the_reference_of_a_window_and_a_sink():
+    """With equal scores, the result is the window's mean, shrunk by the sink's share."""
+    make = Maker("cpu")
+    k_cache, v_cache, table, lengths = make.paged([9], 4, 1, 8)
+    q, out, sinks = torch.zeros(1, 1, 8), make.nans(1, 1, 8), torch.tensor([2.0]).log()
+    reference.paged_decode(q, k_cache, v_cache, table, lengths, 1.0, None, out, None, 3, sinks)
+    assert_rounded(out[0], v_cache[table[0, :3]].flatten(0, 1)[6:9].sum(0) / (3 + 2))
 
 
 def test_a_split_prompt_equals_one_pass(backend):
@@ -113,8 +169,10 @@ def damaged_calls(make):
     for page, length in [(-1, 20), (6, 20), (0, 49)]:
         k_cache, v_cache, table, lengths = make.paged([20, 20], 16, 1, 16)
         table[1, 1:], lengths[1] = page, length
-        yield kernels.paged_decode, (q, k_cache, v_cache, table, lengths)
-        yield kernels.paged_prefill, (q, k_cache, v_cache, table, lengths, make.starts([1, 1]))
+        for window in None, 8:
+            arguments = q, k_cache, v_cache, table, lengths
+            yield partial(kernels.paged_decode, window=window), arguments
+            yield partial(kernels.paged_prefill, window=window), (*arguments, make.starts([1, 1]))
 
 
 @only_numba
@@ -153,3 +211,7 @@ def test_bad_arguments():
             kernels.paged_decode(*arguments)
     with pytest.raises(ValueError, match="starts must have shape"):
         kernels.paged_prefill(q, k_cache, v_cache, table, lengths, lengths)
+    with pytest.raises(ValueError, match="window must be at least 1"):
+        kernels.paged_decode(q, k_cache, v_cache, table, lengths, window=0)
+    with pytest.raises(ValueError, match="sinks must have shape"):
+        kernels.paged_prefill(q, k_cache, v_cache, table, lengths, make.starts([1]), sinks=torch.zeros(2))

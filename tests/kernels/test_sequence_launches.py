@@ -37,6 +37,23 @@ def attention_layer(qkv, k_cache, v_cache, positions, slots, cos_sin, weight, ta
     )
 
 
+def latent_inputs(make, num_tokens):
+    qkv, k_cache, _, positions, slots, _, weight, table, starts = attention_inputs(make, num_tokens)
+    cos_sin = make.normal(num_tokens, 4, dtype=torch.float32)
+    return qkv, k_cache[:, :, 0], k_cache.clone(), positions, slots, cos_sin, weight, table, starts
+
+
+def latent_and_windowed_layer(qkv, cache, k_cache, positions, slots, cos_sin, weight, table, starts):
+    q, sight = qkv[:, 1:5], {"window": 2, "sinks": weight[:4]}
+    return (
+        kernels.latent_rotary_and_cache(positions, q[..., 12:], qkv[:, 0], cos_sin, cache, slots, weight=weight[:12]),
+        kernels.latent_decode(q, cache, table, positions.int() + 1, latent_size=12, scale=0.3),
+        kernels.latent_prefill(q, cache, table[:1], starts[1:], starts, latent_size=12, scale=0.3),
+        kernels.paged_decode(q, k_cache, k_cache, table, positions.int() + 1, **sight),
+        kernels.paged_prefill(q, k_cache, k_cache, table[:1], starts[1:], starts, **sight),
+    )
+
+
 def delta_inputs(make, num_tokens, heads=2, size=16, num_slots=None):
     num_slots, channels = num_slots or num_tokens, 2 * heads * size
     states = make.normal(num_slots, 3, channels).transpose(1, 2), make.normal(num_slots, heads, size, size).float()
@@ -58,8 +75,8 @@ def delta_layer(projected, conv_state, state, slots, weight, a_log, dt_bias, sta
 
 layers = pytest.mark.parametrize(
     ("layer", "make_inputs"),
-    [(attention_layer, attention_inputs), (delta_layer, delta_inputs)],
-    ids=["attention", "delta"],
+    [(attention_layer, attention_inputs), (latent_and_windowed_layer, latent_inputs), (delta_layer, delta_inputs)],
+    ids=["attention", "latent", "delta"],
 )
 native = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 

@@ -97,6 +97,26 @@ def attention():
         kernels.paged_prefill(q, cache, cache, table, lengths, starts, gate=q)
 
 
+def windowed_attention():
+    """A short window is one loop, and a long one three."""
+    table, lengths, starts = (torch.zeros(shape, dtype=torch.int32) for shape in [(1, 4), 1, 2])
+    for dtype, size, window in (BF16, 64, 128), (BF16, 128, 4096), (BF16, 256, 4096), (torch.float32, 256, 4096):
+        q, cache = torch.empty(1, 8, size, dtype=dtype), torch.empty(4, 64, 2, size, dtype=dtype)
+        kernels.paged_decode(q, cache, cache, table, lengths, window=window, sinks=q[0, 0, :8])
+        kernels.paged_prefill(q, cache, cache, table, lengths, starts, window=window, sinks=q[0, 0, :8])
+
+
+def latent_attention():
+    table, lengths, starts = (torch.zeros(shape, dtype=torch.int32) for shape in [(1, 4), 1, 2])
+    for dtype, num_heads, page_size in (BF16, 16, 64), (BF16, 128, 64), (torch.float16, 40, 5), (torch.float32, 16, 64):
+        q, cache = torch.empty(1, num_heads, 576, dtype=dtype), torch.empty(4, page_size, 576, dtype=dtype)
+        kernels.latent_rotary_and_cache(
+            lengths, q[..., 512:], q[:, 0], torch.empty(4, 64), cache, lengths, weight=q[0, 0, :512], neox=False
+        )
+        kernels.latent_decode(q, cache, table, lengths, latent_size=512, scale=0.1)
+        kernels.latent_prefill(q, cache, table, lengths, starts, latent_size=512, scale=0.1)
+
+
 def delta_rule():
     starts, gates = torch.zeros(2, dtype=torch.int32), torch.empty(16, 2)
     for dtype, size in (BF16, 64), (torch.float16, 128), (BF16, 256), (BF16, 512), (torch.float32, 512):
@@ -235,4 +255,5 @@ def fp8():
 ALL = [
     *(qwen, qwen_in_tensor_mode, qwen_in_data_mode, fused_products, collectives, slot_order, dispatch_and_combine),
     *(attention, delta_rule, products, expert_gradients, rows_and_pages, fp8, between_hosts),
+    *(windowed_attention, latent_attention),
 ]

@@ -8,6 +8,7 @@ from crossrank.kernels.delta import delta_gates, delta_rule, delta_rule_step, qk
 from crossrank.kernels.dense import linear
 from crossrank.kernels.experts import gather_weights, routed_experts
 from crossrank.kernels.grouped import grouped_matmul
+from crossrank.kernels.latent import latent_decode, latent_prefill, latent_rotary_and_cache
 from crossrank.kernels.mlp import Activation, expert_mlp
 from crossrank.kernels.norm import add_rms_norm, gated_rms_norm, rms_norm
 from crossrank.kernels.permute import combine_rows, expand_rows, expert_index
@@ -32,6 +33,9 @@ __all__ = [
     "gated_rms_norm",
     "gather_weights",
     "grouped_matmul",
+    "latent_decode",
+    "latent_prefill",
+    "latent_rotary_and_cache",
     "linear",
     "pack_pages",
     "paged_decode",

@@ -2,18 +2,20 @@
 
 Sequence b has `lengths[b]` tokens, new ones included, on the pages that begin `page_table[b]`. Nothing past that is
 read. A token that sees no key gets zeros, and a log-sum-exp of -inf. A length or a page number out of range is a
-ValueError on the CPU, and gives NaN on CUDA in the tokens that need it.
+ValueError on the CPU, and gives NaN on CUDA in the tokens that need it. With a window, nothing before the
+first new token's window is read either, and the table may hold anything for the pages that lie wholly there.
 """
 
 import torch
 from torch import Tensor
 
-from crossrank.checks import INTEGERS, as_int32, check, output
+from crossrank.checks import INTEGERS, as_int32, check, check_count, output
 from crossrank.kernels._dispatch import kernel
 from crossrank.kernels.attention import reference
 from crossrank.kernels.cache import check_caches
 
 MAX_HEAD_SIZE = 256
+_WIDEST_WINDOW = 1 << 30  # so that a position less the window is an int32
 
 _paged_decode = kernel(reference.paged_decode, "out", "lse")
 _paged_prefill = kernel(reference.paged_prefill, "out", "lse")
@@ -28,6 +30,8 @@ def paged_decode(
     *,
     scale: float | None = None,
     gate: Tensor | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
     out: Tensor | None = None,
     lse: Tensor | None = None,
 ) -> Tensor:
@@ -35,11 +39,16 @@ def paged_decode(
 
     `scale` defaults to 1 / √D. With `gate`, shaped like q, the result is multiplied by sigmoid(gate). `lse`, a float32
     [B, heads], receives the natural log-sum-exp of the scaled scores.
+
+    With `window`, a token sees only that many tokens, itself the last of them. `sinks` [heads] holds one further score
+    for each head, which isn't scaled and has no value: it only adds to the softmax's sum, and so to `lse`.
     """
     scale, out = _check_call(q, k_cache, v_cache, page_table, lengths, scale, gate, out, lse)
     check("lengths", lengths, (len(q),), INTEGERS)
+    sight = _checked_sight(q, window, sinks)
     if out.numel():
-        _paged_decode(q, k_cache, v_cache, as_int32(page_table).contiguous(), as_int32(lengths), scale, gate, out, lse)
+        table = as_int32(page_table).contiguous()
+        _paged_decode(q, k_cache, v_cache, table, as_int32(lengths), scale, gate, out, lse, *sight)
     return out
 
 
@@ -53,6 +62,8 @@ def paged_prefill(
     *,
     scale: float | None = None,
     gate: Tensor | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
     out: Tensor | None = None,
     lse: Tensor | None = None,
 ) -> Tensor:
@@ -62,10 +73,20 @@ def paged_prefill(
     """
     scale, out = _check_call(q, k_cache, v_cache, page_table, lengths, scale, gate, out, lse)
     check("starts", starts, (len(lengths) + 1,), INTEGERS)
+    sight = _checked_sight(q, window, sinks)
     if out.numel() and len(lengths):
         table = as_int32(page_table).contiguous()
-        _paged_prefill(q, k_cache, v_cache, table, as_int32(lengths), as_int32(starts), scale, gate, out, lse)
+        _paged_prefill(q, k_cache, v_cache, table, as_int32(lengths), as_int32(starts), scale, gate, out, lse, *sight)
     return out
+
+
+def _checked_sight(q: Tensor, window: int | None, sinks: Tensor | None) -> tuple[int, Tensor | None]:
+    """A window of 0 stands for none."""
+    if window is not None:
+        check_count("window", window, 1)
+    if sinks is not None:
+        check("sinks", sinks, (q.shape[1],))
+    return min(window or 0, _WIDEST_WINDOW), sinks
 
 
 def _check_call(

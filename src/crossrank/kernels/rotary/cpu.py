@@ -25,7 +25,7 @@ class _Angles(NamedTuple):
 def rotary_embedding(positions: Tensor, q: Tensor, k: Tensor, cos_sin: Tensor, neox: bool) -> None:
     check_indices("positions", positions, cos_sin.shape[0])
     for x in q, k:
-        _launch(positions, x, cos_sin, neox, None, 0.0, 0.0)
+        norm_and_rotate(positions, x, cos_sin, neox, None, 0.0, 0.0, x)
 
 
 def rotary_and_cache(
@@ -45,18 +45,20 @@ def rotary_and_cache(
 ) -> None:
     check_indices("positions", positions, cos_sin.shape[0])
     check_locations(locations, k_cache)
-    _launch(positions, q, cos_sin, neox, q_weight, eps, offset)
-    _launch(positions, k, cos_sin, neox, k_weight, eps, offset, k_cache, locations)
+    norm_and_rotate(positions, q, cos_sin, neox, q_weight, eps, offset, q)
+    norm_and_rotate(positions, k, cos_sin, neox, k_weight, eps, offset, k_cache, locations)
     write(v, v_cache, locations)
 
 
-def _launch(
+def norm_and_rotate(
     positions: Tensor, x: Tensor, cos_sin: Tensor, neox: bool, weight: Tensor | None, eps: float, offset: float,
-    cache: Tensor | None = None, locations: Tensor | None = None,
+    out: Tensor, locations: Tensor | None = None,
 ) -> None:  # fmt: skip
+    """`out` is a cache if there are `locations`. Otherwise it is x, or like x where whole heads rotate."""
+    outs, cache = (Rows.of(out), Cache.of(None)) if locations is None else (Rows.of(None), Cache.of(out))
     angles = _Angles(tape.address(positions), tagged(cos_sin), cos_sin.stride(0), cos_sin.shape[1] // 2, int(neox))
     threads.run(
-        _rotate, threads.num_parts(x.numel()), Rows.of(x), *x.shape, Cache.of(cache), tape.address(locations), angles,
+        _rotate, threads.num_parts(x.numel()), Rows.of(x), *x.shape, outs, cache, tape.address(locations), angles,
         tagged(weight), eps, offset,
     )  # fmt: skip
 
@@ -70,8 +72,8 @@ def _normed(head: tuple[Any, Any, float, float], i: int, end: int) -> Any:
 
 @jit
 def _rotate(
-    part: int, num_parts: int, xs: Rows, num_tokens: int, num_heads: int, size: int, cache: Cache, locations_ptr: int,
-    angles: _Angles, weight_ptr: int, eps: float, offset: float,
+    part: int, num_parts: int, xs: Rows, num_tokens: int, num_heads: int, size: int, outs: Rows, cache: Cache,
+    locations_ptr: int, angles: _Angles, weight_ptr: int, eps: float, offset: float,
 ) -> None:  # fmt: skip
     half, width, page_size = angles.half, 2 * angles.half, cache.page_size
     signs = simd.lane_numbers() - simd.swap_neighbours(simd.lane_numbers())
@@ -79,8 +81,9 @@ def _rotate(
         location = int64s(locations_ptr)[token] if locations_ptr else 0
         cosines = floats(angles.table) + int64s(angles.positions)[token] * angles.table_stride
         for index in range(num_heads if location >= 0 else 0):
-            x = row_at(xs, token, index)
-            out = cached_head(cache, location // page_size, location % page_size, index) if locations_ptr else x
+            x, out = row_at(xs, token, index), row_at(outs, token, index)
+            if locations_ptr:
+                out = cached_head(cache, location // page_size, location % page_size, index)
             head = x, floats(weight_ptr), inverse_rms(x, size, eps) if weight_ptr else 1.0, offset
             for i in range(0, half, LANES if angles.neox else LANES // 2):
                 cos, sin = load(cosines, i, half), load(cosines + half, i, half)

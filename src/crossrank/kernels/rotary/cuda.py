@@ -57,7 +57,7 @@ def _head_block(x, width, limit):
 
 
 @device_function
-def _load_angles(table_ptr, stride, num_positions, position, HALF: tl.constexpr, BLOCK: tl.constexpr):
+def load_angles(table_ptr, stride, num_positions, position, HALF: tl.constexpr, BLOCK: tl.constexpr):
     pairs = tl.arange(0, BLOCK)[None, :]
     known = (pairs < HALF) & (position >= 0) & (position < num_positions)
     ptrs = table_ptr + position * stride + pairs
@@ -65,7 +65,7 @@ def _load_angles(table_ptr, stride, num_positions, position, HALF: tl.constexpr,
 
 
 @device_function
-def _load_pairs(rows, mask, HALF: tl.constexpr, NEOX: tl.constexpr, BLOCK: tl.constexpr):
+def load_pairs(rows, mask, HALF: tl.constexpr, NEOX: tl.constexpr, BLOCK: tl.constexpr):
     """The two members of each pair, from a column of pointers to heads."""
     if NEOX:
         pairs = tl.arange(0, BLOCK)[None, :]
@@ -79,7 +79,7 @@ def _load_pairs(rows, mask, HALF: tl.constexpr, NEOX: tl.constexpr, BLOCK: tl.co
 
 
 @device_function
-def _store_rotated(rows, mask, first, second, cos, sin, HALF: tl.constexpr, NEOX: tl.constexpr):
+def store_rotated(rows, mask, first, second, cos, sin, HALF: tl.constexpr, NEOX: tl.constexpr):
     dtype: tl.constexpr = rows.dtype.element_ty
     first, second = narrow(first * cos - second * sin, dtype), narrow(second * cos + first * sin, dtype)
     if NEOX:
@@ -103,24 +103,24 @@ def _rotary(positions_ptr, queries, keys, table_ptr, table_stride, num_positions
     k_rows, k_mask, _ = _head_rows(keys, tl.program_id(1), F.kv_heads, F.block_k)
     await_inputs()
     position = tl.load(positions_ptr + tl.program_id(0))
-    q_first, q_second = _load_pairs(q_rows, q_mask, F.half, F.neox, F.block_half)
-    k_first, k_second = _load_pairs(k_rows, k_mask, F.half, F.neox, F.block_half)
-    cos, sin = _load_angles(table_ptr, table_stride, num_positions, position, F.half, F.block_half)
-    _store_rotated(q_rows, q_mask, q_first, q_second, cos, sin, F.half, F.neox)
-    _store_rotated(k_rows, k_mask, k_first, k_second, cos, sin, F.half, F.neox)
+    q_first, q_second = load_pairs(q_rows, q_mask, F.half, F.neox, F.block_half)
+    k_first, k_second = load_pairs(k_rows, k_mask, F.half, F.neox, F.block_half)
+    cos, sin = load_angles(table_ptr, table_stride, num_positions, position, F.half, F.block_half)
+    store_rotated(q_rows, q_mask, q_first, q_second, cos, sin, F.half, F.neox)
+    store_rotated(k_rows, k_mask, k_first, k_second, cos, sin, F.half, F.neox)
 
 
 @device_function
 def _norm_and_rotate(src_rows, src_mask, dst_rows, dst_mask, weight_ptr, eps, offset, cos, sin, F: tl.constexpr):
-    first, second = _load_pairs(src_rows, src_mask, F.half, F.neox, cos.shape[1])
+    first, second = load_pairs(src_rows, src_mask, F.half, F.neox, cos.shape[1])
     dims = tl.arange(0, F.block_d)[None, :]
     whole = widen(tl.load(src_rows + dims, src_mask & (dims < F.size), 0.0))
     if weight_ptr is not None:
-        weights = _load_pairs(weight_ptr + tl.zeros([1, 1], tl.int32), True, F.half, F.neox, cos.shape[1])
+        weights = load_pairs(weight_ptr + tl.zeros([1, 1], tl.int32), True, F.half, F.neox, cos.shape[1])
         inverse = tl.rsqrt(tl.sum(whole * whole, 1, keep_dims=True) / F.size + eps)
         first, second = first * inverse * (weights[0] + offset), second * inverse * (weights[1] + offset)
         whole = whole * inverse * (widen(tl.load(weight_ptr + dims, dims < F.size, 0.0)) + offset)
-    _store_rotated(dst_rows, dst_mask, first, second, cos, sin, F.half, F.neox)
+    store_rotated(dst_rows, dst_mask, first, second, cos, sin, F.half, F.neox)
     if 2 * F.half < F.size:
         tl.store(
             dst_rows + dims, narrow(whole, dst_rows.dtype.element_ty), dst_mask & (dims >= 2 * F.half) & (dims < F.size)
@@ -142,7 +142,7 @@ def _rotary_and_cache(
             prefetch_rows(k_weight_ptr, 0, tl.program_id(0) == 0, F.size)
     await_inputs()
     position, location = tl.load(positions_ptr + tl.program_id(0)), tl.load(locations_ptr + tl.program_id(0))
-    cos, sin = _load_angles(table_ptr, table_stride, num_positions, position, F.half, F.block_half)
+    cos, sin = load_angles(table_ptr, table_stride, num_positions, position, F.half, F.block_half)
     if tl.program_id(1) < Q_BLOCKS:
         q_rows, q_mask, _q_heads = _head_rows(queries, tl.program_id(1), F.heads, F.block_q)
         _norm_and_rotate(q_rows, q_mask, q_rows, q_mask, q_weight_ptr, eps, offset, cos, sin, F)

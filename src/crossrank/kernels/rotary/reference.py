@@ -8,7 +8,7 @@ from crossrank.kernels.cache.reference import cache_write
 
 def rotary_embedding(positions: Tensor, q: Tensor, k: Tensor, cos_sin: Tensor, neox: bool) -> None:
     for x in (q, k):
-        x.copy_(_rotated(x.float(), cos_sin[positions], neox))
+        x.copy_(rotated(x.float(), cos_sin[positions], neox))
 
 
 def rotary_and_cache(
@@ -26,18 +26,18 @@ def rotary_and_cache(
     offset: float,
     neox: bool,
 ) -> None:
-    q.copy_(_rotated(_normed(q.float(), q_weight, eps, offset), cos_sin[positions], neox))
-    keys = _rotated(_normed(k.float(), k_weight, eps, offset), cos_sin[positions], neox)
+    q.copy_(rotated(normed(q.float(), q_weight, eps, offset), cos_sin[positions], neox))
+    keys = rotated(normed(k.float(), k_weight, eps, offset), cos_sin[positions], neox)
     cache_write(keys.to(k.dtype), v, k_cache, v_cache, slots)
 
 
-def _normed(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
+def normed(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
     if weight is None:
         return x
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * (weight.float() + offset)
 
 
-def _rotated(x: Tensor, rows: Tensor, neox: bool) -> Tensor:
+def rotated(x: Tensor, rows: Tensor, neox: bool) -> Tensor:
     width = rows.shape[1]
     cos, sin = rows.float()[:, None].chunk(2, -1)
     first = slice(0, width // 2) if neox else slice(0, width, 2)

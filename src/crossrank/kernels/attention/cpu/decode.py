@@ -6,10 +6,19 @@ from typing import Any
 from torch import Tensor
 
 from crossrank.kernels.attention.cpu.blocks import KEYS_AT_ONCE, STEP, add_values, score_keys
-from crossrank.kernels.attention.cpu.shared import LOG2_E, LOWEST, Contexts, Heads, checked_contexts, finish_head
+from crossrank.kernels.attention.cpu.shared import (
+    LOG2_E,
+    LOWEST,
+    Contexts,
+    Heads,
+    Outputs,
+    checked_contexts,
+    finish_head,
+    first_seen,
+)
 from crossrank.kernels.cpu import mixed
 from crossrank.kernels.cpu.paged import Cache
-from crossrank.kernels.cpu.rows import Rows, Scratch, round_up, row_at, scratch_of, share
+from crossrank.kernels.cpu.rows import Rows, Scratch, row_at, scratch_of, share
 from crossrank.numerics.pointers import clear, copy, float32s, floats, int32s, int64s, load_all, store_all
 from crossrank.toolchain.cpu import simd, tape, threads
 from crossrank.toolchain.cpu.jit import jit
@@ -29,20 +38,23 @@ def paged_decode(
     gate: Tensor | None,
     out: Tensor,
     lse: Tensor | None,
+    window: int,
+    sinks: Tensor | None,
 ) -> None:
-    contexts = checked_contexts(page_table, lengths, k_cache)
-    (num_sequences, num_heads, size), (_, page_size, num_kv_heads, _) = q.shape, k_cache.shape
-    width, pitch = page_table.shape[1], round_up(size, STEP)
-    num_parts = threads.num_parts(q.numel() * width * page_size)
+    contexts = checked_contexts(page_table, lengths, k_cache, window)
+    (num_sequences, num_heads, _), heads = q.shape, Heads.of(q, v_cache, STEP)
+    capacity = page_table.shape[1] * k_cache.shape[1]
+    num_parts = threads.num_parts(q.numel() * min(window or capacity, capacity))
     # A span leaves each head's values, then a vector of its peak and one of its totals.
-    spans = tape.scratch("attention spans", 4 * num_sequences * _MAX_SPANS * num_heads * (pitch + 2 * LANES))
-    part_bytes = _TABLE_BYTES + 4 * (num_heads + num_kv_heads) * (2 * pitch + 3 * LANES)
-    heads = Heads(num_kv_heads, num_heads // num_kv_heads, size, pitch)
+    spans = tape.scratch(
+        "attention spans", 4 * num_sequences * _MAX_SPANS * num_heads * (heads.value_pitch + 2 * LANES)
+    )
+    part_bytes = _TABLE_BYTES + 4 * (num_heads + heads.num_kv_heads) * (2 * heads.pitch + 3 * LANES)
     threads.run(
         _attend, num_parts, Rows.of(q), Cache.of(k_cache), Cache.of(v_cache), contexts, heads, spans,
         Scratch.of("attention", num_parts, part_bytes), scale * LOG2_E,
     )  # fmt: skip
-    threads.run(_join, threads.num_parts(q.numel()), Rows.of(out), Rows.of(gate), Rows.of(lse), contexts, heads, spans)
+    threads.run(_join, threads.num_parts(q.numel()), Outputs.of(out, gate, lse, sinks), contexts, heads, spans)
 
 
 @jit
@@ -57,11 +69,11 @@ def _attend(
     part: int, num_parts: int, q: Rows, k_cache: Cache, v_cache: Cache, contexts: Contexts, heads: Heads,
     spans_ptr: int, scratch: Scratch, scale: float,
 ) -> None:  # fmt: skip
-    table_ptr, width, lengths_ptr, num_sequences = contexts
-    num_kv_heads, group_size, size, pitch = heads
+    table_ptr, width, lengths_ptr, num_sequences, window = contexts
+    num_kv_heads, group_size, size, pitch, value_size, value_pitch = heads
     k_ptr, k_page, k_place, k_head, page_size = k_cache
     v_ptr, _, v_place, v_head, _ = v_cache
-    num_heads, state_size, task = num_kv_heads * group_size, pitch + 2 * LANES, -1
+    num_heads, state_size, task = num_kv_heads * group_size, value_pitch + 2 * LANES, -1
     # Heads go in pairs, so an odd group has a spare row, which repeats its last head.
     group_rows = group_size + group_size % 2
     num_rows = num_kv_heads * group_rows
@@ -75,7 +87,8 @@ def _attend(
     scores = states + num_rows * state_size  # [row][16]
     for sequence in range(num_sequences):
         length, pages = int32s(lengths_ptr)[sequence], int32s(table_ptr) + sequence * width
-        num_spans, span_size = _spans(length)
+        lowest = first_seen(length - 1, window)
+        num_spans, span_size = _spans(length - lowest)
         for span in range(num_spans):
             task += 1
             if task % num_parts != part:
@@ -84,8 +97,8 @@ def _attend(
             for row in range(num_rows):
                 head = row // group_rows * group_size + min(row % group_rows, group_size - 1)
                 mixed.widen(queries + row * pitch, row_at(q, sequence, head), size)
-                store_all(states + row * state_size, pitch, simd.splat(LOWEST))
-            first, end = span * span_size, min((span + 1) * span_size, length)
+                store_all(states + row * state_size, value_pitch, simd.splat(LOWEST))
+            first, end = lowest + span * span_size, min(lowest + (span + 1) * span_size, length)
             # The products with a block's keys prefetch its values, and those with its values the next block's keys.
             for block in range(first, end, LANES):
                 _find_block(offsets, k_cache, v_cache, pages, page_size, block, end)
@@ -98,19 +111,19 @@ def _attend(
                             score_keys(scores + (row * LANES + j), pair, pitch, keys, offsets + j, size, ahead, step)
                             ahead += KEYS_AT_ONCE * pitch // LANES * step
                 for row in range(num_rows):
-                    _weigh(scores + row * LANES, end - block, scale, states + row * state_size, pitch)
+                    _weigh(scores + row * LANES, end - block, scale, states + row * state_size, value_pitch)
                 column, place = divmod(min(block + LANES, length - 1), page_size)
                 for kv_head in range(num_kv_heads):
                     values = floats(v_ptr) + kv_head * v_head
                     ahead = floats(k_ptr) + (pages[column] * k_page + place * k_place + kv_head * k_run)
                     for row in range(kv_head * group_rows, (kv_head + 1) * group_rows, 2):
                         sums, weights = states + row * state_size, scores + row * LANES
-                        add_values(sums, state_size, weights, values, offsets + LANES, size, ahead, step)
-                        ahead += pitch * step
+                        add_values(sums, state_size, weights, values, offsets + LANES, value_size, ahead, step)
+                        ahead += value_pitch * step
             kept = float32s(spans_ptr) + (sequence * _MAX_SPANS + span) * num_heads * state_size
             for head in range(num_heads):
                 state = states + (head // group_size * group_rows + head % group_size) * state_size
-                mixed.put_in_order(state, floats(v_ptr), pitch)
+                mixed.put_in_order(state, floats(v_ptr), value_pitch)
                 copy(kept + head * state_size, state, state_size)
 
 
@@ -149,20 +162,19 @@ def _find_block(offsets: Any, k_cache: Cache, v_cache: Cache, pages: Any, page_s
 
 
 @jit
-def _join(
-    part: int, num_parts: int, outs: Rows, gates: Rows, lses: Rows, contexts: Contexts, heads: Heads, spans_ptr: int
-) -> None:
-    num_kv_heads, group_size, size, pitch = heads
+def _join(part: int, num_parts: int, outputs: Outputs, contexts: Contexts, heads: Heads, spans_ptr: int) -> None:
+    num_kv_heads, group_size, _, _, size, pitch = heads
     num_heads, state_size = num_kv_heads * group_size, pitch + 2 * LANES
     for index in range(*share(contexts.num_sequences * num_heads, part, num_parts)):
         sequence, head = index // num_heads, index % num_heads
         first = float32s(spans_ptr) + (sequence * _MAX_SPANS * num_heads + head) * state_size
         peak, totals = load_all(first, pitch), load_all(first, pitch + LANES)
-        for span in range(1, _spans(int32s(contexts.lengths)[sequence])[0]):
+        length = int32s(contexts.lengths)[sequence]
+        for span in range(1, _spans(length - first_seen(length - 1, contexts.window))[0]):
             other = first + span * num_heads * state_size
             old_peak, peak = peak, simd.maximum(peak, load_all(other, pitch))
             decay, weight = simd.exp2_up_to_0(old_peak - peak), simd.exp2_up_to_0(load_all(other, pitch) - peak)
             totals = totals * decay + load_all(other, pitch + LANES) * weight
             for i in range(0, pitch, LANES):
                 store_all(first, i, load_all(first, i) * decay + load_all(other, i) * weight)
-        finish_head(outs, gates, lses, sequence, head, size, first, simd.largest(peak), simd.total(totals))
+        finish_head(outputs, sequence, head, size, first, simd.largest(peak), simd.total(totals))

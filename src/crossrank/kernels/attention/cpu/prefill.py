@@ -9,10 +9,19 @@ from typing import Any
 
 from torch import Tensor
 
-from crossrank.kernels.attention.cpu.shared import LOG2_E, LOWEST, Contexts, Heads, checked_contexts, finish_head
+from crossrank.kernels.attention.cpu.shared import (
+    LOG2_E,
+    LOWEST,
+    Contexts,
+    Heads,
+    Outputs,
+    checked_contexts,
+    finish_head,
+    first_seen,
+)
 from crossrank.kernels.cpu import tiles
 from crossrank.kernels.cpu.paged import Cache, cached_head
-from crossrank.kernels.cpu.rows import Rows, Scratch, round_up, row_at, scratch_of
+from crossrank.kernels.cpu.rows import Rows, Scratch, row_at, scratch_of
 from crossrank.kernels.cpu.tiles import TILE_ROWS
 from crossrank.kernels.sequences.cpu import check_starts
 from crossrank.numerics.pointers import clear, float32s, int32s, load_all, prefetch, store_all, widen
@@ -35,17 +44,17 @@ def paged_prefill(
     gate: Tensor | None,
     out: Tensor,
     lse: Tensor | None,
+    window: int,
+    sinks: Tensor | None,
 ) -> None:
-    contexts = checked_contexts(page_table, lengths, k_cache)
-    num_tokens, (_, _, num_kv_heads, size) = q.shape[0], k_cache.shape
-    check_starts(starts, num_tokens)
-    num_parts, padded = threads.num_parts(q.numel() * LANES), round_up(size, LANES)
+    check_starts(starts, q.shape[0])
+    contexts, heads = checked_contexts(page_table, lengths, k_cache, window, starts), Heads.of(q, v_cache, LANES)
+    num_parts, padded = threads.num_parts(q.numel() * LANES), heads.pitch
     # A task's queries share each block of keys, which is widened once. They and their sums stay in the second cache.
-    num_queries = 512 if size <= 64 else 256
+    num_queries = 512 if heads.size <= 64 else 256 if heads.size <= 256 else 128
     part_bytes = 4 * (2 * _KEYS * (padded + LANES) + num_queries * (2 * padded + 3) + _KEYS * _PANEL)
-    heads = Heads(num_kv_heads, q.shape[1] // num_kv_heads, size, padded)
     threads.run(
-        _attend, num_parts, Rows.of(q), Cache.of(k_cache), Cache.of(v_cache), Rows.of(out), Rows.of(gate), Rows.of(lse),
+        _attend, num_parts, Rows.of(q), Cache.of(k_cache), Cache.of(v_cache), Outputs.of(out, gate, lse, sinks),
         contexts, tape.address(starts), heads, num_queries, Scratch.of("attention", num_parts, part_bytes),
         scale * LOG2_E,
     )  # fmt: skip
@@ -53,11 +62,11 @@ def paged_prefill(
 
 @jit
 def _attend(
-    part: int, num_parts: int, q: Rows, k_cache: Cache, v_cache: Cache, outs: Rows, gates: Rows, lses: Rows,
+    part: int, num_parts: int, q: Rows, k_cache: Cache, v_cache: Cache, outputs: Outputs,
     contexts: Contexts, starts_ptr: int, heads: Heads, num_queries: int, scratch: Scratch, scale: float,
 ) -> None:  # fmt: skip
-    table_ptr, width, lengths_ptr, num_sequences = contexts
-    num_kv_heads, group_size, size, padded = heads
+    table_ptr, width, lengths_ptr, num_sequences, window = contexts
+    num_kv_heads, group_size, size, padded, value_size, _ = heads
     page_size, pitch, task = k_cache.page_size, padded + LANES, -1
     keys = float32s(scratch_of(scratch, part))  # [key][pitch]; also holds 16 queries on their way in or out
     values = keys + _KEYS * pitch
@@ -93,11 +102,11 @@ def _attend(
                         tiles.transpose(queries + (r // LANES * padded + i) * LANES, LANES, keys + i, pitch)
 
             end = first_place + int(places[count - 1]) + 1
-            for block in range(0, end, _KEYS):
+            for block in range(first_seen(first_place, window), end, _KEYS):
                 for j in range(min(end - block, _KEYS)):
                     column, place = divmod(block + j, page_size)
                     widen(keys + j * pitch, cached_head(k_cache, pages[column], place, kv_head), size)
-                    widen(values + j * pitch, cached_head(v_cache, pages[column], place, kv_head), size)
+                    widen(values + j * pitch, cached_head(v_cache, pages[column], place, kv_head), value_size)
                 for r in range(0, num_lanes, _PANEL):
                     # A head's rows lie too far apart for the processor to fetch the next block by itself.
                     ahead = block + _KEYS + r * _KEYS // num_queries
@@ -108,7 +117,7 @@ def _attend(
                             prefetch(cached_head(v_cache, pages[column], place, kv_head), i)
                     num_vectors = min(num_lanes - r, _PANEL) // LANES
                     num_keys = min(first_place + int(places[r + num_vectors * LANES - 1]) + 1 - block, _KEYS)
-                    if num_keys <= 0:
+                    if num_keys <= 0 or first_seen(first_place + int(places[r]), window) >= block + _KEYS:
                         continue
                     for j in range(0, num_keys, TILE_ROWS):
                         tiles.multiply(
@@ -117,9 +126,10 @@ def _attend(
                         )  # fmt: skip
                     for lane in range(r, r + num_vectors * LANES, LANES):
                         visible = load_all(places, lane) + min(first_place + 1 - block, _KEYS)
+                        passed = load_all(places, lane) + (first_place + 1 - window - block if window else -num_queries)
                         state = peaks + lane, totals + lane, sums + lane * padded
-                        _weigh(scores + (lane - r) * _KEYS, num_keys, visible, scale, state, size)
-                    for i in range(0, size, TILE_ROWS):
+                        _weigh(scores + (lane - r) * _KEYS, num_keys, passed, visible, scale, state, value_size)
+                    for i in range(0, value_size, TILE_ROWS):
                         tiles.multiply(
                             sums + (r * padded + i * LANES), padded * LANES, values + i, 1, pitch, TILE_ROWS,
                             scores, _KEYS * LANES, num_vectors, num_keys, True, values, 0,
@@ -131,19 +141,25 @@ def _attend(
                         tiles.transpose(keys + i, pitch, sums + (r * padded + i * LANES), LANES)
                 token, head = divmod(first + r, group_size)
                 head += kv_head * group_size
-                finish_head(outs, gates, lses, start + token, head, size, keys + r % LANES * pitch, peaks[r], totals[r])
+                finish_head(outputs, start + token, head, value_size, keys + r % LANES * pitch, peaks[r], totals[r])
 
 
 @jit
-def _weigh(scores: Any, num_keys: int, visible: Any, scale: float, state: Any, size: int) -> None:
-    """Turn 16 queries' scores into weights under a new peak, and decay what they have summed so far."""
+def _weigh(scores: Any, num_keys: int, passed: Any, visible: Any, scale: float, state: Any, size: int) -> None:
+    """Turn 16 queries' scores into weights under a new peak, and decay what they have summed so far.
+
+    Each query sees the keys from `passed` up to `visible`.
+    """
     peaks, totals, sums = state
     peak = old_peak = load_all(peaks, 0)
     num_seen = int(-simd.largest(0.0 - visible))  # by every query
+    num_passed = int(simd.largest(passed))  # by some query
     for j in range(num_keys):
         scaled = load_all(scores, j * LANES) * scale
         if j >= num_seen:
             scaled = simd.where(j < visible, scaled, -math.inf)
+        if j < num_passed:
+            scaled = simd.where(j < passed, -math.inf, scaled)
         store_all(scores, j * LANES, scaled)
         peak = simd.maximum(peak, scaled)
     decay, total = simd.exp2_up_to_0(old_peak - peak), simd.splat(0.0)

@@ -1,7 +1,7 @@
 """What decode and prefill share: an online softmax over a range of one sequence's pages. Scores are in base 2."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
@@ -9,6 +9,7 @@ from crossrank.numerics.cuda import dot, narrow, widen
 from crossrank.toolchain.cuda.jit import Constants, Strided, device_function
 
 LOG2_E = 1.4426950408889634
+_LOG2_E = tl.constexpr(LOG2_E)
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,16 +21,19 @@ class Form(Constants):
     block_m: int  # queries
     block_n: int  # places of the context
     block_d: int
+    window: int = 0
 
 
 class Outputs(NamedTuple):
     gate: Strided
     out: Strided
     lse: Strided
+    sinks: Any
 
     @staticmethod
-    def of(gate, out, lse):
-        return Outputs(Strided.of(gate), Strided.of(out), Strided(lse, None if lse is None else lse.stride()[:1]))
+    def of(gate, out, lse, sinks):
+        lse_strides = None if lse is None else lse.stride()[:1]
+        return Outputs(Strided.of(gate), Strided.of(out), Strided(lse, lse_strides), sinks)
 
 
 def as_cache(cache):
@@ -50,7 +54,7 @@ def pages_are_valid(table_ptr, start, end, table_width, num_pages, PAGE: tl.cons
 
 
 @device_function
-def _load_pages(table_ptr, first, end, PAGE: tl.constexpr, BLOCK_N: tl.constexpr):
+def load_pages(table_ptr, first, end, PAGE: tl.constexpr, BLOCK_N: tl.constexpr):
     if PAGE % BLOCK_N == 0:
         pages = tl.load(table_ptr + first // PAGE, first < end, 0)
     else:
@@ -60,49 +64,68 @@ def _load_pages(table_ptr, first, end, PAGE: tl.constexpr, BLOCK_N: tl.constexpr
 
 
 @device_function
-def _load_tile(cache_ptr, strides, pages, first, end, F: tl.constexpr, MASKED: tl.constexpr):
+def tile_rows(cache_ptr, strides, pages, first, F: tl.constexpr):
+    """Pointers [places, 1] to the tile that begins at the place `first`."""
     rows = tl.arange(0, F.block_n)
-    dims = tl.arange(0, F.block_d)[None, :]
     if F.block_n % F.page == 0:
         in_page = rows % F.page
     elif F.page % F.block_n == 0:
         in_page = first % F.page + rows
     else:
         in_page = (first + rows) % F.page
-    ptrs = cache_ptr + (pages.to(tl.int64) * strides[0] + in_page.to(tl.int64) * strides[1])[:, None] + dims
+    return cache_ptr + (pages.to(tl.int64) * strides[0] + in_page.to(tl.int64) * strides[1])[:, None]
+
+
+@device_function
+def load_tile(row_ptrs, live, SIZE: tl.constexpr, BLOCK: tl.constexpr, MASKED: tl.constexpr):
+    """If MASKED, only the `live` rows: the unused tail of a page may hold NaN, which a weight of zero wouldn't hide."""
+    dims = tl.arange(0, BLOCK)[None, :]
     if MASKED:
-        # The unused tail of a page may hold NaN, which a weight of zero wouldn't hide.
-        tile = tl.load(ptrs, (first + rows < end)[:, None] & (dims < F.size), 0.0)
-    elif F.size < F.block_d:
-        tile = tl.load(ptrs, dims < F.size, 0.0)
+        tile = tl.load(row_ptrs + dims, live[:, None] & (dims < SIZE), 0.0)
+    elif SIZE < BLOCK:
+        tile = tl.load(row_ptrs + dims, dims < SIZE, 0.0)
     else:
-        tile = tl.load(ptrs)
+        tile = tl.load(row_ptrs + dims)
     return tile
 
 
 @device_function
 def attend(
-    acc, peak, total, q, k_cache, v_cache, kv_head, table_ptr, start, end, visible, scale,
+    acc, peak, total, q, k_cache, v_cache, kv_head, table_ptr, start, end, lowest, passed, visible, scale,
     F: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Adds the places from `start`, a multiple of a tile, up to `end`. If MASKED, a row sees those below `visible`."""
+    """Adds the places from `start`, a multiple of a tile, up to `end`.
+
+    If MASKED, a row sees those below `visible`. With a window it sees none below `passed`, and none is read below
+    `lowest`.
+    """
     k_ptr, v_ptr = k_cache.ptr + kv_head * k_cache.strides[2], v_cache.ptr + kv_head * v_cache.strides[2]
     # Page numbers are read a step early, so that the tile loads depend on no load of their own step and pipeline.
-    pages = _load_pages(table_ptr, start, end, F.page, F.block_n)
+    pages = load_pages(table_ptr, start, end, F.page, F.block_n)
     for first in range(start, end, F.block_n):
-        k = _load_tile(k_ptr, k_cache.strides, pages, first, end, F, MASKED)
-        v = _load_tile(v_ptr, v_cache.strides, pages, first, end, F, MASKED)
-        pages = _load_pages(table_ptr, first + F.block_n, end, F.page, F.block_n)
+        places = first + tl.arange(0, F.block_n)
+        live = places < end
+        if F.window > 0:
+            live &= places >= lowest
+        k = load_tile(tile_rows(k_ptr, k_cache.strides, pages, first, F), live, F.size, F.block_d, MASKED)
+        v = load_tile(tile_rows(v_ptr, v_cache.strides, pages, first, F), live, F.size, F.block_d, MASKED)
+        pages = load_pages(table_ptr, first + F.block_n, end, F.page, F.block_n)
         scores = dot(q, tl.trans(k), tl.full([q.shape[0], F.block_n], 0, tl.float32)) * scale
         if MASKED:
-            scores = tl.where(first + tl.arange(0, F.block_n)[None, :] < visible, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, 1)
-        acc = dot(narrow(weights, v.dtype), v, acc * decay[:, None])
-        peak = new_peak
+            scores = tl.where(places[None, :] < visible, scores, -float("inf"))
+            if F.window > 0:
+                scores = tl.where(places[None, :] >= passed, scores, -float("inf"))
+        acc, peak, total = add_tile(acc, peak, total, scores, v)
     return acc, peak, total
+
+
+@device_function
+def add_tile(acc, peak, total, scores, v):
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    total = total * decay + tl.sum(weights, 1)
+    return dot(narrow(weights, v.dtype), v, acc * decay[:, None]), new_peak, total
 
 
 @device_function
@@ -115,6 +138,11 @@ def empty_softmax(ROWS: tl.constexpr, BLOCK_D: tl.constexpr):
 def store_result(acc, peak, total, tokens, heads, dims, mask, outputs, D: tl.constexpr):
     """`acc` is [rows, dims]; the rest is one value a row. A row that saw nothing gets zeros."""
     inside = mask[:, None] & (dims < D)[None, :]
+    if outputs.sinks is not None:
+        sinks = widen(tl.load(outputs.sinks + heads, mask, 0.0)) * _LOG2_E
+        new_peak = tl.maximum(peak, sinks)
+        decay = tl.exp2(peak - new_peak)
+        acc, peak, total = acc * decay[:, None], new_peak, total * decay + tl.exp2(sinks - new_peak)
     peak, total = tl.where(total == 0, -float("inf"), peak), tl.where(total == 0, 1.0, total)
     result = acc * (1 / total)[:, None]
     if outputs.gate.ptr is not None:
