@@ -31,6 +31,7 @@ class PretendedRunner:
 
     def __init__(self, capacity, num_servers):
         self.capacity, self.num_servers, self.steps = capacity, num_servers, []
+        self.windows = [{} for _ in range(num_servers)]
         self.servers = [({}, {}, {}) for _ in range(num_servers)]
 
     def forward(self, step):
@@ -47,6 +48,20 @@ class PretendedRunner:
                 assert all(locations[pages[n // PAGE], n % PAGE] == history[: n + 1] for n in range(stop))
                 states[seat] = history
             states.update({row: states[seat] for row, seat in saves.items()})
+        for locations, (_, states, _), share in zip(self.windows, self.servers, step.shares, strict=True):
+            self.check_window(locations, states, share.chunks if self.capacity.window else [])
+
+    def check_window(self, locations, states, chunks):
+        """A layer writes all of a step's tokens before it reads any."""
+        for chunk in chunks:
+            for n in range(chunk.start, chunk.stop):
+                assert 0 <= chunk.window_pages[n // PAGE] < self.capacity.num_window_pages
+                locations[chunk.window_pages[n // PAGE], n % PAGE] = states[chunk.seat][: n + 1]
+        for chunk in chunks:
+            first = max(chunk.start + 1 - self.capacity.window, 0)
+            assert set(chunk.window_pages[: first // PAGE]) <= {-1}
+            for n in range(first, chunk.stop):
+                assert locations[chunk.window_pages[n // PAGE], n % PAGE] == states[chunk.seat][: n + 1]
 
     def sample(self, step, forward):
         results = []
@@ -80,7 +95,20 @@ def run(engine, *prompts, count=1):
 @pytest.mark.parametrize("num_servers", [1, 3])
 @pytest.mark.parametrize(("prefix_cache", "num_snapshots"), [(False, 0), (True, 0), (True, 2), (True, 20)])
 def test_random_arrivals_cancellations_and_preemptions(num_servers, runs_ahead, prefix_cache, num_snapshots):
-    engine = make_core(Capacity(8, 20, PAGE, 10, 80, prefix_cache, num_snapshots), num_servers, runs_ahead)
+    check_random_requests(Capacity(8, 20, PAGE, 10, 80, prefix_cache, num_snapshots), num_servers, runs_ahead)
+
+
+@pytest.mark.parametrize(("num_servers", "runs_ahead"), [(1, False), (1, True), (3, True)])
+@pytest.mark.parametrize(("prefix_cache", "num_snapshots"), [(False, 0), (True, 0), (True, 20)])
+@pytest.mark.parametrize(("window", "num_window_pages"), [(1, 2), (4, 20), (6, 3), (9, 7)])
+def test_random_requests_with_a_window(num_servers, runs_ahead, prefix_cache, num_snapshots, window, num_window_pages):
+    capacity = Capacity(8, 20, PAGE, 10, 80, prefix_cache, num_snapshots, window, num_window_pages)
+    engine = check_random_requests(capacity, num_servers, runs_ahead, preempts=num_window_pages > 3)
+    assert not any(server.cache.window.pages.num_used for server in engine.scheduler.servers)
+
+
+def check_random_requests(capacity, num_servers, runs_ahead, preempts=True):
+    engine = make_core(capacity, num_servers, runs_ahead)
     rng, jobs, updates, cancelled, texts = random.Random(0), [], {}, set(), [[1]]
     while len(jobs) < 400 or engine.busy:
         for _ in range(rng.choice([0, 0, 0, 0, 0, 1, 3]) * (len(jobs) < 400)):
@@ -103,9 +131,11 @@ def test_random_arrivals_cancellations_and_preemptions(num_servers, runs_ahead, 
             scored = [position for update in own for position in update.prompt_scores]
             assert scored == [*range(len(job.prompt) - 1 if job.params.prompt_logprobs == 0 else 0)]
     stats = engine.stats()
-    assert stats.num_preemptions > 5 and (stats.num_running, stats.num_waiting, stats.num_used_pages) == (0, 0, 0)
+    assert stats.num_preemptions > 5 or not preempts
+    assert (stats.num_running, stats.num_waiting, stats.num_used_pages) == (0, 0, 0)
     assert all(sorted(server.cache.seats) == [*range(8)] for server in engine.scheduler.servers)
-    assert any(own[-1].num_cached for own in updates.values()) == prefix_cache
+    assert any(own[-1].num_cached for own in updates.values()) == capacity.prefix_cache
+    return engine
 
 
 def test_a_long_prompt_shares_its_steps_with_decoding():
@@ -152,3 +182,23 @@ def test_a_request_goes_to_the_server_that_has_its_prefix():
     engine, prompts = make_core(Capacity(4, 40, PAGE, 64, 160, True), 3), [[token] * 41 for token in (1, 2, 3)]
     assert run(engine, *prompts) == [0] * 3 and all(engine.runner.steps[0])
     assert run(engine, *reversed(prompts), prompts[1]) == [40] * 4
+
+
+def test_a_long_sequence_holds_its_window_and_a_chunk():
+    engine, used = make_core(Capacity(2, 100, PAGE, 8, 400, window=5, num_window_pages=100)), []
+    engine.add(0, Job([1] * 200, SamplingParams(), 100))
+    while engine.busy:
+        engine.step()
+        used.append(engine.scheduler.servers[0].cache.window.pages.num_used)
+    assert used[:25] == [2] + [3] * 24 and set(used[25:-1]) == {2} and used[-1] == 0
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_the_windows_at_which_prompts_resume_outlast_a_long_prompt(runs_ahead):
+    engine = make_core(Capacity(2, 200, PAGE, 8, 400, True, window=5, num_window_pages=16), runs_ahead=runs_ahead)
+    system = [*range(1, 14)]
+    assert [run(engine, system + [token] * 30) for token in (20, 21)] == [[0], [12]]
+    assert run(engine, [30] * 300) == [0]
+    assert run(engine, system + [22] * 30, system + [20] * 31) == [12, 40]
+    # The other layers still have all of the long prompt, but the window from its middle is gone.
+    assert run(engine, [30] * 150 + [31])[0] < 148

@@ -56,6 +56,7 @@ class Request:
     # While it runs:
     seat: int = -1  # its row of the server's recurrent states and last tokens
     pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)  # numbered like `pages`, with -1 for those it has passed
     num_fed: int = 0  # tokens in the cache once every planned step has run
     num_known: int = 0  # tokens when it last joined. These are prefilled, and later ones decoded
 
@@ -86,6 +87,7 @@ class Chunk(NamedTuple):
     decodes: bool  # its one token is the seat's last, which is on the device
     samples: bool
     scored: range
+    window_pages: list[int]
 
 
 class Share(NamedTuple):

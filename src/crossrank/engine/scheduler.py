@@ -36,7 +36,9 @@ class Server:
                 request.num_scored = scored.stop
         if stop > start:
             samples, request.num_fed = stop >= request.num_known, stop
-            self.chunks.append(Chunk(request, start, stop, request.seat, request.pages, decodes, samples, scored))
+            self.chunks.append(
+                Chunk(request, start, stop, request.seat, request.pages, decodes, samples, scored, request.window_pages)
+            )
             if self.cache.reuses:
                 self.cache.note_fed(request)
 
@@ -75,8 +77,10 @@ class Scheduler:
         for request in list(server.running):
             if request.num_fed == request.max_fed:
                 server.release(request)
-            elif server.cache.reuses:
+                continue
+            if server.cache.reuses:
                 server.cache.publish(request)
+            server.cache.slide(request)
         for request in list(server.running):
             while request.seat >= 0 and not server.cache.grow(request):
                 self._preempt(server)

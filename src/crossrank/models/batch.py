@@ -21,6 +21,8 @@ class Capacity:
     context: int  # tokens in the longest sequence
     prefix_cache: bool = False
     num_snapshots: int = 0  # recurrent states that are kept for prefixes
+    window: int = 0  # the widest of the layers that have one
+    num_window_pages: int = 0  # those layers have pages of their own
 
     @property
     def step_tokens(self) -> int:
@@ -41,10 +43,12 @@ class CacheSpec(NamedTuple):
     """What a layer keeps for each token and for each sequence. The engine owns the storage.
 
     The layer is handed a tensor for each form, in this order: [pages, page size, *shape], then [seats, *shape].
+    With a `window` it reads no more than that many tokens, the newest included, and older pages are taken back.
     """
 
     token: tuple[Form, ...] = ()
     sequence: tuple[Form, ...] = ()
+    window: int | None = None
 
     @property
     def token_bytes(self) -> int:
@@ -71,3 +75,13 @@ class Batch:
     starts: Tensor | None = None  # [B + 1]: each sequence's first token
     fresh: Tensor | None = None  # [B]: true where a sequence begins, so its state seat counts as zeros
     outputs: Tensor | None = None  # the tokens whose hidden states are wanted
+    # The same two for the layers with a window, if there are any. The table has -1 for pages that were taken back.
+    window_locations: Tensor | None = None
+    window_table: Tensor | None = None
+
+    def paging(self, spec: CacheSpec) -> tuple[Tensor, Tensor]:
+        """The locations and the page table of a layer that keeps `spec`."""
+        if spec.window is None:
+            return self.cache_locations, self.page_table
+        assert self.window_locations is not None and self.window_table is not None
+        return self.window_locations, self.window_table

@@ -1,9 +1,12 @@
-"""The kernels beside FlashInfer, flash-linear-attention, Liger and PyTorch, at Qwen3.5-35B-A3B's shapes in bfloat16."""
+"""The kernels beside FlashInfer, flash-linear-attention, Liger and PyTorch, at Qwen3.5-35B-A3B's shapes in bfloat16.
+
+Windowed attention has gpt-oss's shapes, and latent attention DeepSeek-V3's.
+"""
 
 from collections.abc import Iterator
 
 from crossrank.bench import Options
-from crossrank.bench.kernels import attention, delta, dense, experts
+from crossrank.bench.kernels import attention, delta, dense, experts, latent, windowed
 from crossrank.bench.report import Table
 
 SECTIONS = {
@@ -15,6 +18,10 @@ SECTIONS = {
     "cache write": attention.cache_write,
     "paged decode": attention.decode,
     "paged prefill": attention.prefill,
+    "windowed decode": windowed.decode,
+    "windowed prefill": windowed.prefill,
+    "latent decode": latent.decode,
+    "latent prefill": latent.prefill,
     "causal conv": delta.conv,
     "delta step": delta.step,
     "delta prefill": delta.prefill,

@@ -67,7 +67,7 @@ def _rotary(options: Options, num_tokens: int) -> Case:
 
 def _cache_write(options: Options, num_tokens: int, page_size: int = 16) -> Case:
     length = -(-num_tokens // page_size) * page_size
-    table = _page_table(options, 1, length, page_size)
+    table = shuffled_pages(options, 1, length, page_size)
     places = torch.arange(num_tokens, dtype=torch.int32, device=options.device)
     locations = (table[0, places // page_size] * page_size + places % page_size).long()
 
@@ -95,7 +95,7 @@ def _cache_write(options: Options, num_tokens: int, page_size: int = 16) -> Case
 
 
 def _decode(options: Options, batch: int, length: int, page_size: int) -> Case:
-    table = _page_table(options, batch, length, page_size)
+    table = shuffled_pages(options, batch, length, page_size)
     lengths = table.new_full((batch,), length)
 
     def reference(q: Tensor, *caches: Tensor) -> Tensor:
@@ -122,7 +122,7 @@ def _decode(options: Options, batch: int, length: int, page_size: int) -> Case:
 
 
 def _prefill(options: Options, length: int, page_size: int) -> Case:
-    table = _page_table(options, 1, length, page_size)
+    table = shuffled_pages(options, 1, length, page_size)
     starts = table.new_tensor([0, length])
 
     def reference(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> Tensor:
@@ -151,7 +151,7 @@ def _dense_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
 
 
-def _page_table(options: Options, batch: int, length: int, page_size: int) -> Tensor:
+def shuffled_pages(options: Options, batch: int, length: int, page_size: int) -> Tensor:
     return torch.randperm(batch * length // page_size, dtype=torch.int32, device=options.device).view(batch, -1)
 
 

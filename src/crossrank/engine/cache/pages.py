@@ -18,13 +18,17 @@ class Pages:
     def num_used(self) -> int:
         return len(self._num_users) - len(self._empty) - len(self._idle)
 
+    def num_free(self, shared: Sequence[int] = ()) -> int:
+        """How many fresh pages could be taken beside the `shared` ones."""
+        return len(self._empty) + len(self._idle) - sum(page in self._idle for page in shared)
+
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of these keys, up to the first that is missing."""
         return [self._pages[key] for key in itertools.takewhile(self._pages.__contains__, keys)]
 
     def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
         """The `shared` pages and then `count` fresh ones, or None if there are too few."""
-        if count > len(self._empty) + len(self._idle) - sum(page in self._idle for page in shared):
+        if count > self.num_free(shared):
             return None
         for page in shared:
             self._idle.pop(page, None)
@@ -33,14 +37,15 @@ class Pages:
             self._num_users[page] += 1
         return pages
 
-    def give_back(self, pages: Sequence[int]) -> None:
-        """From the last, so that a prefix is evicted from its end."""
+    def give_back(self, pages: Sequence[int], *, lasting: bool = True) -> None:
+        """From the last, so that a prefix is evicted from its end. One that isn't `lasting` is the next to go."""
         for page in reversed(pages):
             self._num_users[page] -= 1
             if self._num_users[page]:
                 continue
             if page in self._keys:
                 self._idle[page] = None
+                self._idle.move_to_end(page, last=lasting)
             else:
                 self._empty.append(page)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from crossrank.models.batch import CacheSpec, Capacity
+from crossrank.models.batch import CacheSpec, Capacity, Form
 
 
 class Storage:
@@ -14,12 +14,13 @@ class Storage:
         num_rows, counts = capacity.num_seats + capacity.num_snapshots, Counter(f for s in specs for f in s.sequence)
         self._states = [torch.empty(n, num_rows, *f.shape, dtype=f.dtype, device=device) for f, n in counts.items()]
         unused = {form: iter(states.unbind()) for form, states in zip(counts, self._states, strict=True)}
-        pages = capacity.num_pages, capacity.page_size
+
+        def pages(spec: CacheSpec, form: Form) -> torch.Tensor:
+            count = capacity.num_window_pages if spec.window else capacity.num_pages
+            return torch.empty(count, capacity.page_size, *form.shape, dtype=form.dtype, device=device)
+
         self.layers = [
-            (
-                *(torch.empty(*pages, *form.shape, dtype=form.dtype, device=device) for form in spec.token),
-                *(next(unused[form]) for form in spec.sequence),
-            )
+            (*(pages(spec, form) for form in spec.token), *(next(unused[form]) for form in spec.sequence))
             for spec in specs
         ]
 
