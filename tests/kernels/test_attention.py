@@ -113,7 +113,7 @@ def test_the_reference_is_causal_attention():
     make = Maker("cpu")
     k_cache, v_cache, table, lengths = make.paged([9], 4, 2, 8)
     q, out = make.normal(9, 4, 8), make.nans(9, 4, 8)
-    reference.paged_prefill(q, k_cache, v_cache, table, lengths, make.starts([9]), 8**-0.5, None, out, None)
+    reference.paged_prefill(q, k_cache, v_cache, table, lengths, make.starts([9]), 8**-0.5, None, out, None, 0, None)
     dense = [q, *(cache[table[0, :3]].flatten(0, 1)[:9] for cache in (k_cache, v_cache))]
     expected = torch.nn.functional.scaled_dot_product_attention(
         *(x.transpose(0, 1) for x in dense), is_causal=True, enable_gqa=True
@@ -147,7 +147,7 @@ def test_any_scale_and_any_strides(backend, scale):
     paged, q, starts = make.paged([40], 16, 1, 16), make.normal(2, 1, 16).round(), make.starts([2])
     paged[0].round_()
     exact = make.nans(2, 1, 16)
-    reference.paged_prefill(q, *paged, starts, scale, None, exact, None)
+    reference.paged_prefill(q, *paged, starts, scale, None, exact, None, 0, None)
     strided = [spread(x) for x in (q, *paged[:2], paged[2].long(), paged[3].long())]
     assert_rounded(kernels.paged_prefill(*strided, spread(starts), scale=scale, out=spread(make.nans(2, 1, 16))), exact)
     assert_rounded(kernels.paged_decode(strided[0][1:], *strided[1:], scale=scale), exact[1:])

@@ -118,7 +118,7 @@ def test_decode_at_every_edge_of_a_step(dtype, group_size):
         places = torch.arange(290)
         k_cache[table[2, places // page_size], places % page_size, :, 0] = (places[:, None] / 16).to(dtype)
         q, exact = make.normal(3, 3 * group_size, size).abs(), torch.empty(3, 3 * group_size, size)
-        attention.paged_decode(q, k_cache, v_cache, table, lengths, size**-0.5, None, exact, None)
+        attention.paged_decode(q, k_cache, v_cache, table, lengths, size**-0.5, None, exact, None, 0, None)
         assert_rounded(kernels.paged_decode(q, k_cache, v_cache, table, lengths), exact, 2e-5)
 
 
@@ -126,7 +126,7 @@ def test_decode_at_every_edge_of_a_step(dtype, group_size):
 def test_prefill_across_the_edges_of_tasks(size):
     make = Maker("cpu", torch.bfloat16)
     context, starts, q = make.paged([420, 171], 16, 2, size), make.starts([350, 171]), make.normal(521, 6, size)
-    attention.paged_prefill(q, *context, starts, size**-0.5, None, exact := torch.empty(q.shape), None)
+    attention.paged_prefill(q, *context, starts, size**-0.5, None, exact := torch.empty(q.shape), None, 0, None)
     assert_rounded(kernels.paged_prefill(q, *context, starts), exact)
 
 

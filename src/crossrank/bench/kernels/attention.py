@@ -101,7 +101,7 @@ def _decode(options: Options, batch: int, length: int, page_size: int) -> Case:
     def reference(q: Tensor, *caches: Tensor) -> Tensor:
         out = torch.empty_like(q[:1])
         attention_reference.paged_decode(
-            q[:1], caches[0], caches[1], table[:1], lengths[:1], SIZE**-0.5, None, out, None
+            q[:1], caches[0], caches[1], table[:1], lengths[:1], SIZE**-0.5, None, out, None, 0, None
         )
         return out
 
@@ -127,7 +127,9 @@ def _prefill(options: Options, length: int, page_size: int) -> Case:
 
     def reference(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> Tensor:
         out, first = torch.empty_like(q[:512]), starts.clamp(max=512)
-        attention_reference.paged_prefill(q, k_cache, v_cache, table, first[1:], first, SIZE**-0.5, None, out, None)
+        attention_reference.paged_prefill(
+            q, k_cache, v_cache, table, first[1:], first, SIZE**-0.5, None, out, None, 0, None
+        )
         return out
 
     q, caches = normal(options, length, HEADS, SIZE), _caches(options, length, page_size)

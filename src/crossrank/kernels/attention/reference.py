@@ -14,8 +14,8 @@ def paged_decode(
     gate: Tensor | None,
     out: Tensor,
     lse: Tensor | None,
-    window: int = 0,
-    sinks: Tensor | None = None,
+    window: int,
+    sinks: Tensor | None,
 ) -> None:
     starts = torch.arange(len(q) + 1)
     paged_prefill(q, k_cache, v_cache, page_table, lengths, starts, scale, gate, out, lse, window, sinks)
@@ -32,8 +32,8 @@ def paged_prefill(
     gate: Tensor | None,
     out: Tensor,
     lse: Tensor | None,
-    window: int = 0,
-    sinks: Tensor | None = None,
+    window: int,
+    sinks: Tensor | None,
 ) -> None:
     page_size, group_size = k_cache.shape[1], q.shape[1] // k_cache.shape[2]
     for pages, length, start, end in zip(

@@ -18,7 +18,7 @@ def latent_prefill(
     lse: Tensor | None,
 ) -> None:  # fmt: skip
     keys = cache[:, :, None]
-    paged_prefill(q, keys, keys[..., : out.shape[2]], page_table, lengths, starts, scale, None, out, lse)
+    paged_prefill(q, keys, keys[..., : out.shape[2]], page_table, lengths, starts, scale, None, out, lse, 0, None)
 
 
 def latent_rotary_and_cache(

@@ -14,9 +14,9 @@ def for_decode(num_heads: int, dtype: torch.dtype, limits: Limits) -> Tiles:
 
 
 def for_prefill(dtype: torch.dtype, limits: Limits) -> Tiles:
-    """The sums of 64 rows fill half the registers of 8 warps."""
+    """The sums of 64 rows fill half the registers of 8 warps. On Blackwell that tile needs 281 KiB."""
     if dtype == torch.float32:
         return Tiles(16, 16, 8, 1)
-    if limits.has_large_shared_memory:
+    if limits.has_large_shared_memory and limits.capability == 90:
         return Tiles(64, 64, 8, 2)
     return Tiles(32, 32, 8, 2)
