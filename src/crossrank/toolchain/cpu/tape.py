@@ -19,7 +19,7 @@ from crossrank.toolchain.torch_private import DispatchMode, tree_leaves, writes_
 _IDLE_SCRATCH_BYTES = 64 << 20  # larger scratch is given back once calls no longer need it
 
 
-Argument = float | tuple[float, ...]  # a number, or a NamedTuple of numbers
+Argument = float | tuple["Argument", ...]  # a number, or a NamedTuple of them or of further ones
 
 
 class Launch(NamedTuple):
