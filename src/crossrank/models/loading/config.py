@@ -12,6 +12,7 @@ SCALED_ROTARIES = "linear", "llama3", "yarn"  # those whose frequencies don't ch
 
 _OF_THE_WHOLE = "model_type", "dtype", "torch_dtype", "tie_word_embeddings", "quantization_config"
 _OUTER_FIRST = "eos_token_id", "transformers_weights"  # as transformers reads them
+_NULL_IS_OFF = "sliding_window", "q_lora_rank", "norm_topk_prob", "rope_interleave"  # whatever their defaults are
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -28,11 +29,13 @@ def read_json(file: Path) -> dict[str, Any]:
 
 def read_config(file: Path, families: Collection[str]) -> "Config":
     """The language model's fields, as transformers' class for its family understands them, old spellings included."""
-    outer = Config(read_json(file))
+    outer = Config(content := read_json(file))
     # A checkpoint with a vision tower nests the language model's fields, but for a few that hold for the whole.
     inner = outer.section("text_config") if "text_config" in outer else outer
     stated = {name: outer.fields[name] for name in _OF_THE_WHOLE if name in outer} | inner.fields
     stated |= {name: outer.fields[name] for name in _OUTER_FIRST if name in outer}
+    own = outer.fields.get("text_config", content)
+    stated |= {name: None for name in _NULL_IS_OFF if name in own and own[name] is None}
     family = Config(stated).text("model_type").removesuffix("_text")
     if family not in families:
         raise ValueError(f"the model family {family!r} is unknown; crossrank runs {', '.join(families)}")
@@ -82,10 +85,11 @@ class Config:
         section = self.fields.get(name, {})
         return Config(self._accept(name, section, isinstance(section, dict), "an object"))
 
-    def count(self, name: str, default: int | None = None) -> int:
+    def count(self, name: str, default: int | None = None, *, least: int = 1) -> int:
         """Without a `default` the file must state it: transformers' own are the sizes of some other model."""
         value = self.fields.get(name, default) if default is not None or name in self._stated else None
-        return self._accept(name, value, type(value) is int and value > 0, "a positive integer")
+        expected = "a positive integer" if least == 1 else f"an integer of at least {least}"
+        return self._accept(name, value, type(value) is int and value >= least, expected)
 
     def number(self, name: str, default: float | None = None) -> float:
         value: Any = self.fields.get(name, default)
