@@ -40,7 +40,7 @@ def two_turns(group, folder, parallel, prompts, params):
 
 @on_real_devices
 @pytest.mark.parametrize("parallel", ["tensor", "data"])
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "granitemoe", "qwen3_5_moe"])
 def test_in_chunks_and_after_a_cached_prefix(ranks, family, parallel):
     model, prompts = long_model(family), random_prompts(150, 125, 1, 70)
     params = [

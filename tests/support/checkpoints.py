@@ -14,7 +14,41 @@ from safetensors.torch import load_file, save_file
 _COMMON = {"vocab_size": 131, "hidden_size": 32, "max_position_embeddings": 160, "eos_token_id": None}
 _THREE_WAYS = {"num_hidden_layers": 2, "hidden_size": 48, "intermediate_size": 40, "head_dim": 16}
 _THREE_WAYS |= {"num_attention_heads": 6, "num_key_value_heads": 6}  # for tensor mode on 1 to 3 ranks
+_YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 40}
 _FAMILIES = {
+    "deepseek_v3": (
+        "DeepseekV3",
+        {
+            **{name: size for name, size in _THREE_WAYS.items() if name != "head_dim"},
+            "first_k_dense_replace": 1,
+            "q_lora_rank": 20,
+            "kv_lora_rank": 24,
+            "qk_rope_head_dim": 8,
+            "qk_nope_head_dim": 12,
+            "v_head_dim": 16,
+            "n_routed_experts": 12,
+            "num_experts_per_tok": 3,
+            "n_group": 4,
+            "topk_group": 2,
+            "n_shared_experts": 2,
+            "moe_intermediate_size": 16,
+            "routed_scaling_factor": 2.5,
+            "rms_norm_eps": 0.01,
+            "rope_parameters": _YARN | {"mscale": 0.8, "mscale_all_dim": 1.0},
+        },
+    ),
+    "gpt_oss": (
+        "GptOss",
+        {
+            **_THREE_WAYS,
+            "num_attention_heads": 12,
+            "num_local_experts": 5,
+            "num_experts_per_tok": 2,
+            "sliding_window": 3,
+            "swiglu_limit": 1.5,  # so that it clamps
+            "rope_parameters": _YARN | {"truncate": False},
+        },
+    ),
     "granitemoe": (
         "GraniteMoe",
         {
@@ -48,18 +82,7 @@ _FAMILIES = {
         },
     ),
     "mixtral": ("Mixtral", {**_THREE_WAYS, "num_local_experts": 4, "num_experts_per_tok": 2}),
-    "qwen3": (
-        "Qwen3",
-        {
-            **_THREE_WAYS,
-            "rope_parameters": {
-                "rope_type": "yarn",
-                "rope_theta": 1000.0,
-                "factor": 4.0,
-                "original_max_position_embeddings": 40,
-            },
-        },
-    ),
+    "qwen3": ("Qwen3", {**_THREE_WAYS, "rope_parameters": _YARN}),
     "qwen3_moe": (
         "Qwen3Moe",
         {
@@ -133,10 +156,13 @@ class RandomModel:
             patch.setitem(sys.modules, "fla", None)
             patch.setitem(sys.modules, "causal_conv1d", None)
             self.reference = getattr(transformers, f"{name.removesuffix('Text')}ForCausalLM")(config).eval()
-        for parameter in self.reference.parameters():
+        choice_biases = [x for name, x in self.reference.named_buffers() if name.endswith("e_score_correction_bias")]
+        for parameter in [*self.reference.parameters(), *choice_biases]:
             # Large enough for every layer, norm weight and bias to decide tokens.
             noise = torch.randn_like(parameter) * (0.3 if parameter.dim() == 1 else 0.2 * spread)
             parameter.data.copy_((parameter.data + noise).to(stored))
+        for layer in self.reference.model.layers if family == "gpt_oss" else []:
+            layer.mlp.experts.limit = config.swiglu_limit  # older versions of transformers don't read it
         self._directory = tempfile.TemporaryDirectory()
         self.folder = Path(self._directory.name)
         tensors = {name: tensor.to(stored).cpu() for name, tensor in self.reference.state_dict().items()}
@@ -236,7 +262,11 @@ def _publish(family, config, tensors, folder):
         tensors = _renamed(tensors, "experts.down_proj", "output_linear.weight")
         tensors = _renamed(tensors, "router.weight", "router.layer.weight")
     elif family != "qwen3_5_moe":
-        tensors = dict(pair for name, tensor in tensors.items() for pair in _one_tensor_an_expert(name, tensor))
+        if family != "gpt_oss":
+            tensors = dict(pair for name, tensor in tensors.items() for pair in _one_tensor_an_expert(name, tensor))
+        if family == "deepseek_v3":
+            config |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "num_nextn_predict_layers": 1}
+            tensors[f"model.layers.{config['num_hidden_layers']}.eh_proj.weight"] = torch.ones(3, 7)
         if family == "mixtral":
             for names in (".mlp.", ".block_sparse_moe."), ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2"):
                 tensors = _renamed(tensors, *names)

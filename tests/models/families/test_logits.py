@@ -26,7 +26,7 @@ def test_a_prompt_split_anywhere_equals_one_pass(backend, ranks, chunk):
 
 
 @compiled
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "granitemoe", "qwen3_moe", "qwen3_5_moe"])
 def test_a_one_token_prompt_ignores_what_its_seat_held(backend, ranks, family):
     model, prompts = tiny_model(family), random_prompts(1, 40) * 2
     tokens, logits, num_replays = ranks(2, generate_with_logits, model.folder, {"max_batch": 1}, prompts, 4)[0]
@@ -51,7 +51,7 @@ def check_within_twice_transformers_error(ranks, model, size, dtype, prompts):
 
 @only_numba
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "granitemoe", "qwen3_5_moe"])
 def test_half_precision(backend, ranks, family, dtype):
     check_within_twice_transformers_error(ranks, tiny_model(family), 2, dtype, random_prompts(20, 3, 9))
 

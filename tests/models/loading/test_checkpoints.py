@@ -43,7 +43,7 @@ def copy_of(family, folder, **changes):
 @pytest.mark.parametrize(
     ("family", "changes", "expected"),
     [
-        ("granitemoe", {"model_type": "gpt2"}, "family 'gpt2' is unknown; crossrank runs granitemoe, llama"),
+        ("granitemoe", {"model_type": "gpt2"}, "family 'gpt2' is unknown; crossrank runs deepseek_v3, gpt_oss"),
         ("granitemoe", {"hidden_size": None}, "config.json lacks hidden_size"),
         ("granitemoe", {"num_hidden_layers": "2"}, "num_hidden_layers"),
         ("granitemoe", {"num_hidden_layers": 0}, "num_hidden_layers in config.json should be a positive integer"),
@@ -58,9 +58,16 @@ def copy_of(family, folder, **changes):
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "isn't a valid config"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"mlp_bias": True}, "sets mlp_bias to True"),
-        ("mixtral", {"sliding_window": 64}, "sliding_window of 64"),
-        ("qwen3", {"use_sliding_window": True}, "sets use_sliding_window to True"),
-        ("qwen3_moe", {"use_sliding_window": True}, "sets use_sliding_window to True"),
+        ("mixtral", {"sliding_window": 0}, "sliding_window in config.json should be a positive integer"),
+        ("qwen3", {"layer_types": ["sliding_attention"] * 2}, "no sliding_window is in use"),
+        ("gpt_oss", {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "sets scoring_func to 'softmax'"),
+        ("deepseek_v3", {"topk_method": "greedy"}, "sets topk_method to 'greedy'"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "sets moe_layer_freq to 2"),
+        ("deepseek_v3", {"n_group": 5}, "don't make 5 equal groups"),
+        ("deepseek_v3", {"kv_lora_rank": 1024}, "a latent of at most 512"),
+        ("deepseek_v3", {"num_key_value_heads": 3}, "sets num_key_value_heads to 3"),
+        ("deepseek_v3", {"n_shared_experts": -1}, "n_shared_experts in config.json should be an integer of at least 0"),
         ("qwen3_5_moe", {"layer_types": ["full_attention", "sliding"]}, "layer_types"),
     ],
 )
@@ -71,6 +78,12 @@ def test_a_bad_config(refusal, tmp_path, family, changes, expected):
 def test_yarn_stretches_the_context(tmp_path):
     yarn = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 100}
     assert Checkpoint.open(copy_of("qwen3", tmp_path, rope_scaling=yarn)).config.count("max_position_embeddings") == 800
+
+
+def test_a_null_turns_a_feature_off(tmp_path):
+    config = Checkpoint.open(copy_of("qwen3_moe", tmp_path, use_sliding_window=True)).config
+    assert json.loads((tmp_path / "config.json").read_text())["sliding_window"] is None
+    assert config.flag("use_sliding_window") and "sliding_window" not in config
 
 
 def test_a_nested_field_shadows_no_other(tmp_path):

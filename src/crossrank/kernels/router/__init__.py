@@ -36,7 +36,7 @@ def router_topk(
     """
     width = check("logits", logits, (None, None))[1]
     weights, ids = _outputs(logits, width, top_k, scoring, bias, num_shared, out)
-    choice = *_checked_groups(groups, width - num_shared, top_k), _checked_scale(scale)
+    choice = *checked_groups(groups, width - num_shared, top_k), _checked_scale(scale)
     if ids.numel():
         _router_topk(logits, scoring == "sigmoid", bool(renormalize), bias, num_shared, *choice, weights, ids)
     return weights, ids
@@ -60,7 +60,7 @@ def route(
     hidden = check("x", x, (None, None))[1]
     width = check("gate", gate, (None, hidden), (x.dtype,))[0]
     weights, ids = _outputs(x, width, top_k, scoring, bias, num_shared, out)
-    choice = *_checked_groups(groups, width - num_shared, top_k), _checked_scale(scale)
+    choice = *checked_groups(groups, width - num_shared, top_k), _checked_scale(scale)
     if logit_bias is not None:
         check("logit_bias", logit_bias, (width,), (x.dtype,))
     if ids.numel():
@@ -68,7 +68,7 @@ def route(
     return weights, ids
 
 
-def _checked_groups(groups: tuple[int, int] | None, num_experts: int, top_k: int) -> tuple[int, int]:
+def checked_groups(groups: tuple[int, int] | None, num_experts: int, top_k: int) -> tuple[int, int]:
     """(1, 1) where no expert is left out."""
     if groups is None:
         return 1, 1

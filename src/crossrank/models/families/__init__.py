@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 
-from crossrank.models.families import granite_moe, llama, mixtral, qwen3, qwen3_5_moe, qwen3_moe
+from crossrank.models.families import deepseek_v3, gpt_oss, granite_moe, llama, mixtral, qwen3, qwen3_5_moe, qwen3_moe
 from crossrank.models.layers.decoder import Decoder
 from crossrank.models.loading.config import Config
 from crossrank.models.loading.weights import Weights
 from crossrank.models.shard import Shard
 
 FAMILIES: dict[str, Callable[[Config, Weights, Shard], Decoder]] = {
+    "deepseek_v3": deepseek_v3.build,
+    "gpt_oss": gpt_oss.build,
     "granitemoe": granite_moe.build,
     "llama": llama.build,
     "mixtral": mixtral.build,

@@ -1,5 +1,6 @@
 """Mixtral: attention, then experts whose weights add up to 1."""
 
+from crossrank.models.layers.attention import stated_window
 from crossrank.models.layers.decoder import Decoder
 from crossrank.models.layers.mlp import Mlp, load_experts
 from crossrank.models.layers.standard import standard_decoder
@@ -9,13 +10,9 @@ from crossrank.models.shard import Shard
 
 
 def build(config: Config, weights: Weights, shard: Shard) -> Decoder:
-    context = config.count("max_position_embeddings")
-    if (window := config.count("sliding_window", context)) < context:
-        raise ValueError(f"config.json sets a sliding_window of {window}, and crossrank attends to the whole context")
-
     def mlp(name: str, index: int) -> Mlp:
         names = f"{name}.block_sparse_moe", f"{name}.mlp"
         experts = names[weights.choose(*(f"{each}.gate.weight" for each in names))]
         return load_experts(config, weights, shard, experts, router="gate", width=config.count("intermediate_size"))
 
-    return standard_decoder(config, weights, shard, mlp)
+    return standard_decoder(config, weights, shard, mlp, window=lambda index: stated_window(config))

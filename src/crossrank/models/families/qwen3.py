@@ -1,5 +1,8 @@
 """Qwen3, dense: attention with normed queries and keys, then one SwiGLU."""
 
+from functools import partial
+
+from crossrank.models.layers.attention import window_by_type
 from crossrank.models.layers.decoder import Decoder
 from crossrank.models.layers.mlp import Mlp, load_dense
 from crossrank.models.layers.standard import standard_decoder
@@ -9,9 +12,7 @@ from crossrank.models.shard import Shard
 
 
 def build(config: Config, weights: Weights, shard: Shard) -> Decoder:
-    config.require("use_sliding_window", False)
-
     def mlp(name: str, index: int) -> Mlp:
         return load_dense(config, weights, shard, f"{name}.mlp")
 
-    return standard_decoder(config, weights, shard, mlp, norms_heads=True)
+    return standard_decoder(config, weights, shard, mlp, window=partial(window_by_type, config), norms_heads=True)

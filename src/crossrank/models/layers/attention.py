@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from crossrank import kernels
@@ -26,6 +27,8 @@ class Attention:
         scale: float | None = None,
         norm_offset: float | None = None,
         gated: bool = False,
+        window: int | None = None,
+        has_sinks: bool = False,
     ) -> None:
         """With a `norm_offset`, q and k are normed head by head. If `gated`, each query head has its gate after it."""
         hidden, num_heads, size = config.count("hidden_size"), config.count("num_attention_heads"), head_size(config)
@@ -61,24 +64,44 @@ class Attention:
             eps = config.number("rms_norm_eps", 1e-6)
             q, k = (Norm.load(weights, f"{name}.{part}", size, eps, norm_offset) for part in ("q_norm", "k_norm"))
             self._norms = {"q_weight": q.weight, "k_weight": k.weight, "eps": eps, "offset": norm_offset}
-        self.rotary, self._scale, self._gated = rotary, scale or size**-0.5, gated
+        if window and window >= config.count("max_position_embeddings"):
+            window = None
+        self._options: dict[str, Any] = {"scale": scale or size**-0.5, "window": window}
+        if has_sinks:
+            self._options["sinks"] = weights.keep(
+                weights.stored(f"{name}.sinks", num_heads)[heads], dtype=torch.float32
+            )
+        self.rotary, self._gated = rotary, gated
         self._size, self._num_kv_heads = size, kv_heads.stop - kv_heads.start
-        self.cache_spec = CacheSpec(token=(Form((self._num_kv_heads, size), weights.dtype),) * 2)  # keys, values
+        keys = values = Form((self._num_kv_heads, size), weights.dtype)
+        self.cache_spec = CacheSpec(token=(keys, values), window=window)
 
     def __call__(self, x: Tensor, batch: Batch, cache: tuple[Tensor, ...]) -> Tensor:
-        keys, values = cache
+        (keys, values), (locations, page_table) = cache, batch.paging(self.cache_spec)
         heads, n = self._qkv(x).unflatten(1, (-1, self._size)), self._num_kv_heads
         q, k, v, gate = heads[:, : -2 * n], heads[:, -2 * n : -n], heads[:, -n:], None
         if self._gated:
             q, gate = q[:, 0::2], q[:, 1::2]
-        kernels.rotary_and_cache(
-            batch.positions, q, k, v, self.rotary.table, keys, values, batch.cache_locations, **self._norms
-        )
-        context = keys, values, batch.page_table, batch.lengths
+        kernels.rotary_and_cache(batch.positions, q, k, v, self.rotary.table, keys, values, locations, **self._norms)
+        context = keys, values, page_table, batch.lengths
         if batch.starts is None:
-            return kernels.paged_decode(q, *context, scale=self._scale, gate=gate).flatten(1)
-        return kernels.paged_prefill(q, *context, batch.starts, scale=self._scale, gate=gate).flatten(1)
+            return kernels.paged_decode(q, *context, gate=gate, **self._options).flatten(1)
+        return kernels.paged_prefill(q, *context, batch.starts, gate=gate, **self._options).flatten(1)
 
 
 def head_size(config: Config) -> int:
     return config.count("head_dim", config.count("hidden_size") // config.count("num_attention_heads"))
+
+
+def stated_window(config: Config) -> int | None:
+    return config.count("sliding_window", 1) if "sliding_window" in config else None
+
+
+def window_by_type(config: Config, index: int) -> int | None:
+    """For the families whose `layer_types` say which layers have the window."""
+    kinds, count = config.items("layer_types", str), config.count("num_hidden_layers")
+    if len(kinds) < count or not set(kinds) <= {"sliding_attention", "full_attention"}:
+        raise ValueError(f"layer_types in config.json should name {count} sliding_attention or full_attention layers")
+    if kinds[index] == "sliding_attention" and "sliding_window" not in config:
+        raise ValueError("config.json has sliding_attention layers, but no sliding_window is in use")
+    return stated_window(config) if kinds[index] == "sliding_attention" else None

@@ -10,6 +10,7 @@ from torch import Tensor
 from crossrank.ep import ExpertParallel
 from crossrank.models.batch import Batch, CacheSpec, Capacity
 from crossrank.models.layers.attention import Attention
+from crossrank.models.layers.latent import LatentAttention
 from crossrank.models.layers.mlp import Mlp, connect_experts
 from crossrank.models.layers.plain import Linear, Norm
 from crossrank.models.layers.vocabulary import Vocabulary
@@ -47,7 +48,7 @@ class Decoder:
     def prepare(self, capacity: Capacity, device: torch.device) -> list[ExpertParallel]:
         """Collective: make the rotary table, and in data mode the exchanges for dispatch, which it returns."""
         for layer in self.layers:
-            if isinstance(layer.mixer, Attention):
+            if isinstance(layer.mixer, Attention | LatentAttention):
                 layer.mixer.rotary.extend(capacity.context, device)
         return connect_experts([layer.mlp for layer in self.layers], self.shard, capacity)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from crossrank.models.layers.attention import Attention, head_size
-from crossrank.models.layers.decoder import Decoder, Layer
+from crossrank.models.layers.decoder import Decoder, Layer, Mixer
 from crossrank.models.layers.mlp import Mlp
 from crossrank.models.layers.plain import Norm
 from crossrank.models.layers.rotary import Rotary
@@ -14,10 +14,34 @@ from crossrank.models.shard import Shard
 
 
 def standard_decoder(
-    config: Config, weights: Weights, shard: Shard, mlp: Callable[[str, int], Mlp], *, norms_heads: bool = False
+    config: Config,
+    weights: Weights,
+    shard: Shard,
+    mlp: Callable[[str, int], Mlp],
+    *,
+    window: Callable[[int], int | None] = lambda index: None,
+    norms_heads: bool = False,
+    has_sinks: bool = False,
 ) -> Decoder:
-    """`mlp` gets a layer's name and index. With `norms_heads`, queries and keys are normed head by head."""
-    rotary = Rotary(config, head_size(config))
+    """With grouped-query attention. If it `norms_heads`, queries and keys are normed head by head."""
+    rotary, offset = Rotary(config, head_size(config)), 0.0 if norms_heads else None
+
+    def attention(name: str, index: int) -> Mixer:
+        return Attention(
+            config, weights, shard, name, rotary, norm_offset=offset, window=window(index), has_sinks=has_sinks
+        )
+
+    return stack_layers(config, weights, shard, attention, mlp)
+
+
+def stack_layers(
+    config: Config,
+    weights: Weights,
+    shard: Shard,
+    attention: Callable[[str, int], Mixer],
+    mlp: Callable[[str, int], Mlp],
+) -> Decoder:
+    """`attention` gets its own name and `mlp` its layer's, and both the layer's index."""
 
     def norm(name: str) -> Norm:
         return Norm.load(weights, name, config.count("hidden_size"), config.number("rms_norm_eps", 1e-6))
@@ -26,7 +50,7 @@ def standard_decoder(
         name = f"model.layers.{index}"
         return Layer(
             norm(f"{name}.input_layernorm"),
-            Attention(config, weights, shard, f"{name}.self_attn", rotary, norm_offset=0.0 if norms_heads else None),
+            attention(f"{name}.self_attn", index),
             norm(f"{name}.post_attention_layernorm"),
             mlp(name, index),
         )
