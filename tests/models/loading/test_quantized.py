@@ -26,6 +26,8 @@ WIDE = {
     "qwen3_moe": HEADS | {"moe_intermediate_size": 160, "num_experts": 4},
     "granitemoe": {"hidden_size": 64, "intermediate_size": 40, "num_local_experts": 2},
     "qwen3_5_moe": {"hidden_size": 64, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 72},
+    "gpt_oss": {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 6},
+    "deepseek_v3": {"hidden_size": 168, "num_attention_heads": 6, "q_lora_rank": 136, "v_head_dim": 24, "spread": 0.5},
 }
 PLAIN_SHARED = ("shared_expert",)
 CHECKPOINTS = [
@@ -35,6 +37,9 @@ CHECKPOINTS = [
     ("granitemoe", "ct-int4-zeros", ()),
     ("qwen3_5_moe", "fp8", ()),
     ("qwen3_5_moe", "ct-int4", PLAIN_SHARED),
+    ("gpt_oss", "mxfp4", ()),
+    ("deepseek_v3", "fp8", ("eh_proj",)),
+    ("deepseek_v3", "ct-int4", ("eh_proj", "self_attn")),
 ]
 
 
