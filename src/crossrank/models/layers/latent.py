@@ -57,7 +57,9 @@ class LatentAttention:
         both = weights.matrix(f"{name}.kv_b_proj.weight", num_heads * each, latent)[
             heads.start * each : heads.stop * each
         ]
-        to_key, to_value = both.plain().unflatten(0, (num_own, each)).split([unrotated, value], 1)
+        # A model that is only checked reads nothing, and a quantised matrix's values would have to be computed.
+        values = torch.empty(both.shape, device="meta") if weights.device.type == "meta" else both.plain()
+        to_key, to_value = values.unflatten(0, (num_own, each)).split([unrotated, value], 1)
         self._absorb = weights.keep(to_key.mT).view(num_own, latent, unrotated)
         self._to_value = weights.keep(to_value).view(num_own, value, latent)
         self._sizes = torch.full((num_own,), _ALL_ROWS, dtype=torch.int32, device=weights.device)
