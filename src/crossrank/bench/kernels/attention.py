@@ -67,7 +67,7 @@ def _rotary(options: Options, num_tokens: int) -> Case:
 
 def _cache_write(options: Options, num_tokens: int, page_size: int = 16) -> Case:
     length = -(-num_tokens // page_size) * page_size
-    table = _page_table(options, 1, length, page_size)
+    table = shuffled_pages(options, 1, length, page_size)
     places = torch.arange(num_tokens, dtype=torch.int32, device=options.device)
     locations = (table[0, places // page_size] * page_size + places % page_size).long()
 
@@ -95,13 +95,13 @@ def _cache_write(options: Options, num_tokens: int, page_size: int = 16) -> Case
 
 
 def _decode(options: Options, batch: int, length: int, page_size: int) -> Case:
-    table = _page_table(options, batch, length, page_size)
+    table = shuffled_pages(options, batch, length, page_size)
     lengths = table.new_full((batch,), length)
 
     def reference(q: Tensor, *caches: Tensor) -> Tensor:
         out = torch.empty_like(q[:1])
         attention_reference.paged_decode(
-            q[:1], caches[0], caches[1], table[:1], lengths[:1], SIZE**-0.5, None, out, None
+            q[:1], caches[0], caches[1], table[:1], lengths[:1], SIZE**-0.5, None, out, None, 0, None
         )
         return out
 
@@ -122,12 +122,14 @@ def _decode(options: Options, batch: int, length: int, page_size: int) -> Case:
 
 
 def _prefill(options: Options, length: int, page_size: int) -> Case:
-    table = _page_table(options, 1, length, page_size)
+    table = shuffled_pages(options, 1, length, page_size)
     starts = table.new_tensor([0, length])
 
     def reference(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> Tensor:
         out, first = torch.empty_like(q[:512]), starts.clamp(max=512)
-        attention_reference.paged_prefill(q, k_cache, v_cache, table, first[1:], first, SIZE**-0.5, None, out, None)
+        attention_reference.paged_prefill(
+            q, k_cache, v_cache, table, first[1:], first, SIZE**-0.5, None, out, None, 0, None
+        )
         return out
 
     q, caches = normal(options, length, HEADS, SIZE), _caches(options, length, page_size)
@@ -151,7 +153,7 @@ def _dense_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
 
 
-def _page_table(options: Options, batch: int, length: int, page_size: int) -> Tensor:
+def shuffled_pages(options: Options, batch: int, length: int, page_size: int) -> Tensor:
     return torch.randperm(batch * length // page_size, dtype=torch.int32, device=options.device).view(batch, -1)
 
 
