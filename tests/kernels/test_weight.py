@@ -237,7 +237,11 @@ def test_what_is_refused():
 def test_many_rows_that_go_to_the_library(backend):
     """It takes rows by fours, and writes some columns of a wider tensor."""
     make = Tensors(backend)
-    (weight, values), x, out = made(make, FP8, 256, 512), on_a_grid(make, 303, 512), make.nans(303, 272, dtype=make.dtype)
+    (weight, values), x, out = (
+        made(make, FP8, 256, 512),
+        on_a_grid(make, 515, 512),
+        make.nans(515, 272, dtype=make.dtype),
+    )
     kernels.linear(x, weight, out=out[:, :256])
     torch.testing.assert_close(out[:, :256].float(), x.float() @ values.T, rtol=2**-8, atol=2**-7)
     assert out[:, 256:].isnan().all()

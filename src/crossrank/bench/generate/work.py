@@ -3,7 +3,7 @@
 import math
 
 from crossrank.engine.setup import Setup
-from crossrank.models.layers.attention import Attention, head_size
+from crossrank.models.layers.attention import head_size
 from crossrank.models.layers.experts import SplitExperts
 from crossrank.models.layers.mlp import routed_part
 
@@ -27,16 +27,23 @@ class Work:
         if routed:
             skipped += (self.top_k + routed[-1].router.num_shared) * expert_size // len(routed)
         self._token_flops = 2 * (dense_size + self.top_k * expert_size - skipped)
-        self._token_bytes = sum(spec.token_bytes for spec in model.cache_specs)
-        self._seat_bytes = sum(spec.sequence_bytes for spec in model.cache_specs)
-        num_attention_layers = sum(isinstance(layer.mixer, Attention) for layer in model.layers)
-        self._pair_flops = 4 * num_attention_layers * config.count("num_attention_heads") * head_size(config)
+        self._specs = model.cache_specs
+        # For each query and key. A latent's count is that of the cheaper form, which expands keys and values first.
+        if "kv_lora_rank" in config:
+            width = sum(map(config.count, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")))
+        else:
+            width = 2 * head_size(config)
+        self._pair_flops = 2 * config.count("num_attention_heads") * width
 
     def decode_bytes(self, batch_size: int, context: int, experts_used: float) -> float:
         """The weights that a step reads, its sequences' caches, and their states, which it also writes."""
         weights = self._dense_bytes + self._head_bytes + experts_used * self._expert_bytes
-        return weights + batch_size * (context * self._token_bytes + 2 * self._seat_bytes)
+        caches = (
+            min(context, spec.window or context) * spec.token_bytes + 2 * spec.sequence_bytes for spec in self._specs
+        )
+        return weights + batch_size * sum(caches)
 
     def prefill_flops(self, length: int) -> float:
         """In the products with weights and in causal attention. The delta rule's own, under 2%, are left out."""
-        return self._token_flops * length + self._pair_flops * length * (length + 1) / 2
+        windows = [min(spec.window or length, length) for spec in self._specs if spec.token]
+        return self._token_flops * length + self._pair_flops * sum(each * (length - (each - 1) / 2) for each in windows)

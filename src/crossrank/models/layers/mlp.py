@@ -73,8 +73,8 @@ def load_experts(
 ) -> Mlp:
     """A router, with the further options of `kernels.route` in `routing`, and its `count` experts.
 
-    A gated shared expert of `shared_width` becomes as many further experts as it fills; for one without a gate, wrap the
-    result in `BesideDense`. With a `clamped` activation the experts are gpt-oss's: interleaved, and with biases.
+    A gated shared expert of `shared_width` becomes as many further experts as it fills; one without a gate goes
+    in `BesideDense`. With a `clamped` activation the experts are gpt-oss's: interleaved, and with biases.
     """
     hidden, top_k = config.count("hidden_size"), config.count("num_experts_per_tok")
     count = count or config.count("num_local_experts" if "num_local_experts" in config else "num_experts")

@@ -55,7 +55,7 @@ class Checkpoint:
 
     @property
     def dtype(self) -> torch.dtype:
-        name = self.config.text("dtype", "float32")
+        name = self.config.text("dtype", "bfloat16" if "quantization_config" in self.config else "float32")
         if name not in DTYPES:
             raise ValueError(f"config.json asks for {name} weights; choose a dtype from {', '.join(DTYPES)}")
         return DTYPES[name]

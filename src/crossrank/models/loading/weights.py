@@ -63,7 +63,7 @@ class Weights:
     def matrix(
         self, name: str, *shape: int, role: Role = "layer", typical: float | None = None, transposed: bool = False
     ) -> Matrix:
-        """As `stored`, for a product's weight or a stack of them, which may be quantised. A plain one may be `transposed`."""
+        """As `stored`, for a weight or a stack that may be quantised. If plain, it may be stored `transposed`."""
         if self.is_quantized(name):
             assert self._quantization.reader is not None and isinstance(self._tensors, StoredTensors)
             if transposed and self._quantization.reader.format != "mxfp4":

@@ -7,10 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from crossrank.kernels.cuda import await_inputs, launch_options, tile_place, tiling
+from crossrank.kernels.cuda.schedule import plan
 from crossrank.kernels.experts.cuda.direct import direct_experts
-from crossrank.kernels.grouped.cuda import multiply, tiles
+from crossrank.kernels.grouped.cuda import multiply, tile_rows
 from crossrank.kernels.permute.cuda import combine_rows, expert_index
-from crossrank.kernels.schedule import plan
 from crossrank.kernels.weight.storage import Storage
 
 
@@ -32,7 +32,7 @@ def grouped_experts(
     slot_to_row, row_to_slot, sizes = (ids.new_empty(size) for size in (num_slots, num_slots, num_experts))
     expert_index((ids - first_expert if first_expert else ids).contiguous().view(-1), slot_to_row, row_to_slot, sizes)
     inner, rows = x.new_empty(num_slots, width), x.new_empty(num_slots, hidden)
-    schedule = plan(inner, sizes, None, tiles.num_rows(num_slots / num_experts, x.itemsize))
+    schedule = plan(inner, sizes, None, tile_rows(num_slots / num_experts, x.dtype, w13, w2))
     if width:
         multiply(x, w13, schedule, inner, bias=b13, gating=gating, row_to_slot=row_to_slot, top_k=ids.shape[1])
     multiply(inner, w2, schedule, rows, bias=b2)

@@ -9,10 +9,11 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from crossrank.kernels.cuda import await_inputs, launch_options
+from crossrank.kernels.cuda.schedule import Schedule, finish_tile, layout_of, load_tile, plan, row_ptrs
 from crossrank.kernels.grouped import reference
 from crossrank.kernels.grouped.cuda import tiles
-from crossrank.kernels.schedule import Schedule, finish_tile, layout_of, load_tile, plan, row_ptrs
 from crossrank.kernels.weight.cuda import matrices
+from crossrank.kernels.weight.cuda.tiles import FP8_ROWS
 from crossrank.kernels.weight.storage import Storage
 from crossrank.numerics.cuda import decode, dot, narrow, widen
 from crossrank.toolchain.cuda.cards import limits_of
@@ -28,8 +29,14 @@ def grouped_matmul(
 ) -> None:  # fmt: skip
     # The padded layout has room for every token in every expert; an expert typically gets a sixteenth of them.
     rows_an_expert = x.shape[1] / 16 if x.ndim == 3 else len(x) / len(sizes)
-    schedule = plan(x, sizes, offsets, tiles.num_rows(rows_an_expert, out.itemsize))
+    schedule = plan(x, sizes, offsets, tile_rows(rows_an_expert, out.dtype, weight))
     multiply(x, weight, schedule, out, bias=bias, gating=gating, scales=scales)
+
+
+def tile_rows(rows_an_expert: float, dtype: torch.dtype, *weights: Tensor | Storage) -> int:
+    """For a schedule that serves all these weights."""
+    rows = tiles.num_rows(rows_an_expert, dtype.itemsize)
+    return min(rows, FP8_ROWS) if any(matrices.multiplies_in_fp8(weight, dtype) for weight in weights) else rows
 
 
 def multiply(
@@ -63,8 +70,8 @@ def multiply(
             x_blocks = TensorDescriptor.from_tensor(x, [schedule.tile_rows, tile.k])
     most_programs = limits.multiprocessors * (1 if tile.persistent else tiles.PROGRAMS)
     _multiply[(min(schedule.max_tiles * cdiv(width, columns), most_programs),)](
-        layout_of(x), layout_of(weight), None if scales is None else layout_of(scales), Strided.of(bias), layout_of(out),
-        x_blocks, weight_blocks, row_to_slot, schedule.table, GATING=tuple(gating) or None,
+        layout_of(x), layout_of(weight), None if scales is None else layout_of(scales), Strided.of(bias),
+        layout_of(out), x_blocks, weight_blocks, row_to_slot, schedule.table, GATING=tuple(gating) or None,
         TOP_K=top_k, N=width, K=depth, BLOCK_M=schedule.tile_rows, BLOCK_N=columns, BLOCK_K=tile.k,
         num_warps=tile.num_warps, num_stages=tile.num_stages, **launch_options(x),
     )  # fmt: skip

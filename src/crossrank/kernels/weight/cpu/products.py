@@ -1,4 +1,4 @@
-"""Rows times a quantised weight, or each expert's. Like the plain product, it walks two halves of the weight at once."""
+"""Rows times a quantised weight, or each expert's. As the plain product does, it walks two halves at once."""
 
 import functools
 from collections.abc import Sequence
@@ -28,18 +28,18 @@ class Panels(NamedTuple):
     data: int
     scales: int  # tagged
     zeros: int
-    count: int  # in each matrix
+    num_panels: int  # in each matrix
     num_chunks: int
     block_chunks: int  # that share a scale
     num_blocks: int
 
     @staticmethod
     def of(weight: Storage) -> "Panels":
-        (data, scales, *zeros), block = weight.codes.tensors, weight.codes.scheme.block[1]
+        (data, scales, *_), block = weight.codes.tensors, weight.codes.scheme.block[1]
         num_chunks = -(-weight.shape[-1] // CHUNK)
         tagged = tag(tape.address(scales), scales.dtype if scales.is_floating_point() else torch.float32)
         sizes = data.shape[1] // LANES, num_chunks, block // CHUNK or num_chunks, scales.shape[2]
-        return Panels(tape.address(data), tagged, tape.address(*zeros or [None]), *sizes)
+        return Panels(tape.address(data), tagged, tape.address(weight.codes.zeros), *sizes)
 
 
 def multiply(
@@ -89,7 +89,7 @@ def _kernel(decoder: Decoder, rounded: bool) -> Any:
     ) -> None:  # fmt: skip
         sums, slots = float32s(scratch_of(scratch, part)), int32s(slots_ptr)
         tokens = int64s(scratch_of(scratch, part) + 4 * TOKENS * SUMS)
-        half = height // 2 if gating.alpha else min((panels.count + 1) // 2 * LANES, height)
+        half = height // 2 if gating.alpha else min((panels.num_panels + 1) // 2 * LANES, height)
         num_pairs, shift, panel_bytes = (half + LANES - 1) // LANES, half % LANES, panels.num_chunks * chunk_bytes
 
         # A pair of panels costs one unit for each tile of tokens. A part takes the pairs that start in its share.
@@ -102,7 +102,11 @@ def _kernel(decoder: Decoder, rounded: bool) -> Any:
         position = 0
         for expert in range(num_experts):
             start, end, position = group_rows(groups, expert, position)
-            bias, base, last = row_at(biases, 0, expert), expert * panels.count, (expert + 1) * panels.count - 1
+            bias, base, last = (
+                row_at(biases, 0, expert),
+                expert * panels.num_panels,
+                (expert + 1) * panels.num_panels - 1,
+            )
             for first in range(start, end, batch):
                 count = min(batch, end - first)
                 num_tiles = (count + TOKENS - 1) // TOKENS

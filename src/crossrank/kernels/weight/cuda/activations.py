@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from crossrank.kernels.cuda import await_inputs, launch_options
-from crossrank.kernels.schedule import Schedule, layout_of, load_tile, row_ptrs
+from crossrank.kernels.cuda.schedule import Schedule, layout_of, load_tile, row_ptrs
 from crossrank.numerics.cuda import narrow, widen
+from crossrank.toolchain.cuda.jit import device_function
 from crossrank.toolchain.cuda.sizes import cdiv
 
 GROUP = 128
@@ -28,6 +29,13 @@ def to_fp8(x: Tensor, schedule: Schedule | None) -> tuple[Tensor, Tensor]:
     return codes, scales
 
 
+@device_function
+def round_rows(rows):
+    """FP8 and a scale for each. An infinity makes NaN of its own code, and a NaN stays one."""
+    scale = tl.maximum(tl.max(tl.abs(widen(rows)), 1), 1e-30) * (1 / 448)
+    return narrow(widen(rows) * (1 / scale)[:, None], tl.float8e4nv), scale
+
+
 @triton.jit(do_not_specialize=["group_stride", "num_rows"])
 def _to_fp8(x, codes, scales, table_ptr, group_stride, num_rows, K: tl.constexpr, ROWS: tl.constexpr):
     NUM_GROUPS: tl.constexpr = (K + _GROUP - 1) // _GROUP
@@ -41,10 +49,7 @@ def _to_fp8(x, codes, scales, table_ptr, group_stride, num_rows, K: tl.constexpr
     if start < end:
         row, k = start + tl.arange(0, ROWS), group * _GROUP + tl.arange(0, _GROUP)[None, :]
         live = row[:, None] < end
-        values = widen(
-            tl.load(row_ptrs(x, expert, row)[:, None] + k, live & ((k < K) | (K == NUM_GROUPS * _GROUP)), 0.0)
-        )
-        # An infinity makes NaN of its own code, and a NaN stays one.
-        scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) * (1 / 448)
-        tl.store(row_ptrs(codes, expert, row)[:, None] + k, narrow(values * (1 / scale)[:, None], tl.float8e4nv), live)
+        mask = live & ((k < K) | (K == NUM_GROUPS * _GROUP))
+        rounded, scale = round_rows(tl.load(row_ptrs(x, expert, row)[:, None] + k, mask, 0.0))
+        tl.store(row_ptrs(codes, expert, row)[:, None] + k, rounded, live)
         tl.store(row_ptrs(scales, expert, row) + group.to(tl.int64) * group_stride, scale, row < end)

@@ -48,9 +48,8 @@ def unpack(weight: Storage) -> tuple[tuple[Tensor, Tensor, Tensor | None], Form]
     if format == "fp8" and limits_of(data.device).capability >= 89:  # before, Triton refuses even a pointer to FP8
         data = data.view(torch.float8_e4m3fn)
     planes, (_, down, across) = 8 // BITS[format], codes.scales.shape
-    form = Form(
-        format, planes, *weight.shape[-2:], data.shape[2], rows or _ALL, columns // planes or _ALL, down, across
-    )
+    height, depth = weight.shape[-2:]
+    form = Form(format, planes, height, depth, data.shape[2], rows or _ALL, columns // planes or _ALL, down, across)
     return (data, codes.scales, codes.zeros), form
 
 
@@ -98,7 +97,7 @@ def numbers(codes, zeros, PLANE: tl.constexpr, F: tl.constexpr):
 
 @device_function
 def values(codes, scales, zeros, PLANE: tl.constexpr, F: tl.constexpr, DTYPE: tl.constexpr):
-    """`numbers` times their scales, rounded. With bfloat16 scales, which only MXFP4's are exactly, it works on pairs."""
+    """`numbers` times their scales, rounded. Only MXFP4's scales come as bfloat16, and then it works on pairs."""
     if not INTERPRETED and scales.dtype == tl.bfloat16:
         PTX: tl.constexpr = _HIGH_PAIRS if PLANE else _LOW_PAIRS
         return tl.inline_asm_elementwise(PTX, "=r,=r,r,r,r", [codes, scales], tl.bfloat16, is_pure=True, pack=4)

@@ -10,7 +10,7 @@ from crossrank.kernels.weight.storage import Storage
 from crossrank.toolchain import torch_private
 from crossrank.toolchain.cuda.cards import limits_of
 
-_LEAST_ROWS = 256
+_LEAST_ROWS = 512
 
 
 def num_rows(x: Tensor, weight: Storage, out: Tensor) -> int:

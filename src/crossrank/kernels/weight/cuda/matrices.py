@@ -14,9 +14,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from crossrank.kernels.cuda import await_inputs, launch_options
-from crossrank.kernels.schedule import Schedule, finish_tile, layout_of, load_tile, row_ptrs
+from crossrank.kernels.cuda.schedule import Schedule, finish_tile, layout_of, load_tile, row_ptrs
 from crossrank.kernels.weight.cuda import tiles
-from crossrank.kernels.weight.cuda.activations import GROUP, to_fp8
+from crossrank.kernels.weight.cuda.activations import GROUP, round_rows, to_fp8
 from crossrank.kernels.weight.cuda.decoders import code_ptrs, columns_of, load_scales, scale_of, unpack, values
 from crossrank.kernels.weight.storage import Storage
 from crossrank.numerics.cuda import decode, dot, narrow, widen
@@ -25,6 +25,13 @@ from crossrank.toolchain.cuda.jit import Strided, device_function
 from crossrank.toolchain.cuda.sizes import cdiv
 
 _GROUP = tl.constexpr(GROUP)
+
+
+def multiplies_in_fp8(weight: Tensor | Storage, dtype: torch.dtype) -> bool:
+    if not isinstance(weight, Storage) or not weight.quantize_activations or dtype == torch.float32:
+        return False
+    (format, (_, columns), *_), depth = weight.codes.scheme, weight.shape[-1]
+    return format == "fp8" and columns % GROUP == 0 and depth > 0 and limits_of(weight.device).capability >= 89
 
 
 def multiply(
@@ -41,14 +48,12 @@ def multiply(
     """As the grouped product's `multiply`. Without a schedule, all rows meet the one matrix."""
     (pointers, form), limits = unpack(weight), limits_of(x.device)
     dtype = x.dtype if scales is None else out.dtype
-    in_fp8 = pointers[0].dtype == torch.float8_e4m3fn and form.block_bytes % GROUP == 0 and form.depth > 0
-    in_fp8 = in_fp8 and weight.quantize_activations and dtype != torch.float32
-    tile_rows = schedule.tile_rows if schedule else tiles.dense_rows(len(x))
+    in_fp8, halves, width = multiplies_in_fp8(weight, dtype), 2 if gating else 1, out.shape[-1]
     x_blocks = weight_blocks = None
-    halves, width = 2 if gating else 1, out.shape[-1]
     if in_fp8:
-        tile, is_ours = tiles.for_fp8(tile_rows, schedule is None, limits), scales is None
-        if is_ours:
+        tile_rows = schedule.tile_rows if schedule else tiles.FP8_ROWS
+        tile = tiles.for_fp8(tile_rows, form.height, None if schedule else cdiv(len(x), tile_rows), limits)
+        if is_ours := scales is None and tile_rows > 16:  # fewer rows are bound by memory, and rounded on the way
             x, scales = to_fp8(x, schedule if row_to_slot is None else None)
         if tile.copy_engine:
             size, pitch = [len(pointers[0]), halves, width, form.row_bytes], form.row_bytes
@@ -57,6 +62,7 @@ def multiply(
             if is_ours and x.ndim == 2 and row_to_slot is None:
                 x_blocks = TensorDescriptor.from_tensor(x, [tile.m, GROUP])
     else:
+        tile_rows = schedule.tile_rows if schedule else tiles.dense_rows(len(x))
         tile = tiles.for_decoding(tile_rows, form.planes, dtype.itemsize, limits)
         if scales is not None and limits.capability < 89:
             x = x.view(torch.uint8)
@@ -65,7 +71,7 @@ def multiply(
         layout_of(x), None if scales is None else layout_of(scales), pointers,
         Strided.of(bias if bias is None or bias.ndim == 2 else bias[None]), layout_of(out), x_blocks, weight_blocks,
         row_to_slot, schedule and schedule.table, 0 if scales is None else scales.stride(-1), len(x),
-        form, in_fp8, top_k, tuple(gating) or None, tile.m, tile.n // halves, tile.bytes, tile.num_stages if tile.scales_ahead else None,
+        form, in_fp8, top_k, tuple(gating) or None, tile.m, tile.n // halves, tile.bytes, tile.num_stages,
         num_warps=tile.num_warps, num_stages=tile.num_stages, **launch_options(x),
     )  # fmt: skip
 
@@ -95,21 +101,24 @@ def _fp8_products(
             codes = tl.load(weight_ptrs + depth + k, inside, 0.0)
         else:
             codes = weight_blocks.load([expert, 0, first, depth]).reshape(LANES, _GROUP)
-        x_scales = tl.load(scale_ptrs + depth // _GROUP * group_stride.to(tl.int64), live, 0.0)
+        if x.dtype == tl.float8e4nv:
+            rounded, x_scales = x, tl.load(scale_ptrs + depth // _GROUP * group_stride.to(tl.int64), live, 0.0)
+        else:
+            rounded, x_scales = round_rows(x)
         if M < 64:
             scales = scale_of(load_scales(weight, expert, n, depth, n >= 0, F)[0])
-            total += dot(codes, x.T) * (scales[:, None] * x_scales[None, :])
+            total += dot(codes, rounded.T) * (scales[:, None] * x_scales[None, :])
         elif ONE_SCALE:
             factors = (x_scales * scale_of(load_scales(weight, expert, first + zeros, depth, live, F)[0]))[:, None]
             if HALVES == 2:
                 up = scale_of(load_scales(weight, expert, first + F.height // 2 + zeros, depth, live, F)[0])
                 factors = tl.where(tl.arange(0, LANES)[None, :] < LANES // 2, factors, (x_scales * up)[:, None])
-            total += dot(x, codes.T) * factors
+            total += dot(rounded, codes.T) * factors
         elif F.blocks_across == 1:
-            total += dot(x, codes.T) * x_scales[:, None]
+            total += dot(rounded, codes.T) * x_scales[:, None]
         else:
             scales = scale_of(load_scales(weight, expert, n, depth, n >= 0, F)[0])
-            total += dot(x, codes.T) * (x_scales[:, None] * scales[None, :])
+            total += dot(rounded, codes.T) * (x_scales[:, None] * scales[None, :])
     if M < 64:
         return total.T
     elif not ONE_SCALE and F.blocks_across == 1:

@@ -7,6 +7,7 @@ from crossrank.toolchain.cuda.sizes import next_power_of_2
 
 MOST_VECTORS = 2  # tokens of a dense product that do without the matrix units
 PREFETCHED_BYTES = 4 << 20
+FP8_ROWS = 64  # the most in a tile
 PROGRAMS = 12  # the most for each multiprocessor, where the host knows only a bound on the tiles
 
 
@@ -24,7 +25,6 @@ class MatrixTile(NamedTuple):
     num_warps: int
     num_stages: int
     copy_engine: bool = False
-    scales_ahead: bool = True
 
 
 def for_vectors(row_bytes: int, planes: int, summed: bool) -> VectorTile:
@@ -40,13 +40,19 @@ def dense_rows(num_tokens: int) -> int:
     return 16 if num_tokens <= 16 else 64 if num_tokens <= 512 else 128
 
 
-def for_fp8(rows: int, is_dense: bool, limits: Limits) -> MatrixTile:
-    """A step is 128 columns, which share the activations' scales."""
-    if rows == 16:
-        return MatrixTile(16, 64, 128, 4, 6 if is_dense else 4)
-    if rows == 64:
-        return MatrixTile(64, 32, 128, 4, 6) if is_dense else MatrixTile(64, 128, 128, 4, 3)
-    return MatrixTile(128, 128, 128, 8, 4 if limits.has_large_shared_memory else 2)
+def for_fp8(rows: int, width: int, num_tiles: int | None, limits: Limits) -> MatrixTile:
+    """A step is 128 columns, which share the activations' scales. A dense product knows its `num_tiles` of rows.
+
+    Each step waits for its product, so small programs, of which a multiprocessor runs three, beat large ones. Where
+    there aren't programs for all the multiprocessors, they get narrower and load further ahead.
+    """
+    is_hopper = limits.capability == 90 and limits.has_large_shared_memory
+    if not is_hopper:
+        return MatrixTile(rows, 64 if rows == 16 else 128, 128, 4, 3)
+    if num_tiles is None or num_tiles * width > 128 * limits.multiprocessors:
+        return MatrixTile(rows, 128, 128, 4, 6 if rows == 16 else 3, copy_engine=True)
+    n = max(next_power_of_2(num_tiles * width // limits.multiprocessors + 1), 16)
+    return MatrixTile(rows, min(n, 128), 128, 4, 12 if n <= 32 else 6, copy_engine=True)
 
 
 def for_decoding(rows: int, planes: int, itemsize: int, limits: Limits) -> MatrixTile:
@@ -54,5 +60,5 @@ def for_decoding(rows: int, planes: int, itemsize: int, limits: Limits) -> Matri
     if itemsize == 4:
         return MatrixTile(rows, 64, 32, 8 if rows == 128 else 4, 2)
     if rows == 16:
-        return MatrixTile(16, 64, 64, 4, 4)
+        return MatrixTile(16, 64, 64, 4, 3)
     return MatrixTile(rows, 128, 64, 8, 3 if limits.has_large_shared_memory or rows == 64 else 2)
