@@ -1,9 +1,11 @@
+import functools
+
 import pytest
 import torch
 from support.backends import only_numba, only_triton
 from support.fused import BF16, F16, F32, assert_equal, check_gathering, check_reductions, draw, operands
 
-from crossrank import fused
+from crossrank import fused, kernels
 from crossrank.fused import reference
 
 each_algorithm = pytest.mark.parametrize("algorithm", ["fused", "separate"])
@@ -200,3 +202,22 @@ def multiply_with_shortcuts_allowed(group):
 @only_triton
 def test_pytorch_s_precision_setting_neither_applies_nor_changes(ranks):
     ranks(2, multiply_with_shortcuts_allowed)
+
+
+def with_a_quantised_weight(group):
+    generator = torch.Generator().manual_seed(0)
+    a, whole = (torch.randn(shape, generator=generator).to(group.device) for shape in [(5, 160), (40, 160)])
+    weight, cuts = kernels.Weight.quantize(whole, "fp8"), [0, 96, 160]  # the cut goes through a block of scales
+    own, exact = slice(*cuts[group.rank : group.rank + 2]), a @ weight.dequantize().T
+    close = functools.partial(torch.testing.assert_close, rtol=1e-5, atol=1e-4)
+    close(fused.matmul_all_reduce(a[:, own], weight[:, own].T, group), exact)
+    close(fused.matmul_reduce_scatter(a[:, own], weight[:, own].T, group), exact.tensor_split(2)[group.rank])
+    close(fused.all_gather_matmul(a[:4].chunk(2)[group.rank], weight.T, group), exact[:4])
+    with pytest.raises(ValueError, match="no fused kernel takes a quantised b"):
+        fused.matmul_all_reduce(a, weight.T, group, algorithm="fused")
+    with pytest.raises(TypeError, match="pass its .T"):
+        fused.matmul_all_reduce(a, weight, group)
+
+
+def test_a_quantised_weight(ranks):
+    ranks(2, with_a_quantised_weight)

@@ -22,6 +22,7 @@ class Shard:
     rank: int
     size: int
     group: Group | None = None  # None where a model is only checked and measured
+    invariant: bool = False
 
     def __post_init__(self) -> None:
         if self.parallel not in PARALLEL_MODES:

@@ -49,12 +49,24 @@ def interpreted_scalar(value: float) -> Any:
 
 
 def mend_interpreter() -> None:
-    """It spreads a scalar comparison over a block as integers, which from Triton 3.9 on it then refuses as a mask."""
+    """Two of its ways differ from a GPU's.
+
+    It spreads a scalar comparison over a block as integers, which from Triton 3.9 on it then refuses as a mask. And the
+    bits of its products vary with a tile's shape, where the matrix units round once for every 16 columns.
+    """
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    splat = InterpreterBuilder.create_splat
+    splat, dot = InterpreterBuilder.create_splat, InterpreterBuilder.create_dot
 
     def create_splat(builder: Any, block_type: Any, scalar: Any) -> Any:
         return splat(builder, block_type, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
 
-    InterpreterBuilder.create_splat = create_splat
+    def create_dot(builder: Any, a: Any, b: Any, sums: Any, *options: Any) -> Any:
+        if a.data.dtype != np.float32:
+            return dot(builder, a, b, sums, *options)
+        left, right, total = a.data.astype(np.float64), b.data.astype(np.float64), sums.data
+        for k in range(0, left.shape[-1], 16):
+            total = (total + left[..., k : k + 16] @ right[..., k : k + 16, :]).astype(np.float32)
+        return TensorHandle(total, tl.float32)
+
+    InterpreterBuilder.create_splat, InterpreterBuilder.create_dot = create_splat, create_dot
