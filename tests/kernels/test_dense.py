@@ -8,7 +8,7 @@ from crossrank.kernels.dense import reference
 
 def expected(make, x, weight, bias=None):
     exact = make.nans(*x.shape[:-1], len(weight))
-    reference.linear(x, weight, bias, exact)
+    reference.linear(x, weight, bias, False, exact)
     return exact
 
 

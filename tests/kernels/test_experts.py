@@ -21,7 +21,7 @@ def layer(make, num_tokens, top_k, num_experts, hidden, width):
 def assert_as_reference(out, *args, first_expert=0):
     """Up to a rounding of the result and of each slot's row, whose elements stay below 4."""
     exact = torch.empty_like(out, dtype=torch.float32)
-    reference.routed_experts(*args, first_expert, None, None, SWIGLU, exact)
+    reference.routed_experts(*args, first_expert, None, None, SWIGLU, False, exact)
     eps = torch.finfo(out.dtype).eps
     torch.testing.assert_close(out.float(), exact, rtol=eps / 2, atol=eps + 1e-5)
 

@@ -15,7 +15,15 @@ def check(make, x, weight, sizes, offsets=None, scales=None, swiglu=False, atol=
     sizes, offsets = (None if v is None else torch.tensor(v, device=make.device) for v in (sizes, offsets))
     exact = make.nans(*x.shape[:-1], weight.shape[1] // (2 if swiglu else 1))
     reference.grouped_matmul(
-        x, weight, sizes, None if offsets is None else offsets[: len(sizes)], scales, None, SWIGLU * swiglu, exact
+        x,
+        weight,
+        sizes,
+        None if offsets is None else offsets[: len(sizes)],
+        scales,
+        None,
+        SWIGLU * swiglu,
+        False,
+        exact,
     )
     with make.guarded(*exact.shape) as out:
         kernels.grouped_matmul(x, weight, sizes, offsets=offsets, scales=scales, swiglu=swiglu, out=out)

@@ -111,7 +111,7 @@ def test_grouped_products_with_a_bias_and_a_clamp(backend, kind, layout):
         torch.tensor([19, 0, 5], device=make.device),
     )
     grouped.grouped_matmul(
-        x, values, sizes, None, None, bias, gating_of(CLAMPED), exact := make.nans(*x.shape[:-1], 41)
+        x, values, sizes, None, None, bias, gating_of(CLAMPED), False, exact := make.nans(*x.shape[:-1], 41)
     )
     for each in weight, values:
         with make.guarded(*exact.shape) as out:
@@ -128,7 +128,7 @@ def test_grouped_fast_paths(backend, kind, shape, sizes, arrive_as_fp8):
     make = Tensors(backend)
     (weight, values), x = made(make, kind, 2, 256, 256), on_a_grid(make, *shape, 256)
     sizes, exact = torch.tensor(sizes, device=make.device), make.nans(*shape, 128)
-    grouped.grouped_matmul(x, values, sizes, None, None, None, SWIGLU, exact)
+    grouped.grouped_matmul(x, values, sizes, None, None, None, SWIGLU, False, exact)
     scales = 2.0 ** make.integers(-1, 2, *shape, 2) if arrive_as_fp8 else None
     if arrive_as_fp8:
         x = (x / scales.repeat_interleave(128, -1)).to(torch.float8_e4m3fn)
@@ -159,7 +159,7 @@ def test_routed_experts_with_biases_and_a_clamp(backend, kinds, num_tokens, dtyp
         (make.normal(4, 144), make.normal(4, 160)),
     )
     ids[0, 0] = -1
-    experts.routed_experts(x, *values, ids, shares, 2, *biases, gating_of(CLAMPED), exact := make.nans(*x.shape))
+    experts.routed_experts(x, *values, ids, shares, 2, *biases, gating_of(CLAMPED), False, exact := make.nans(*x.shape))
     with make.guarded(*x.shape) as out:
         options = {"up_bias": biases[0], "down_bias": biases[1], "activation": CLAMPED}
         kernels.routed_experts(x, *weights, ids, shares, first_expert=2, out=out, **options)

@@ -60,6 +60,8 @@ class LLM:
     A quantised checkpoint stays packed, and `quantize="int8"`, "int4" or "fp8" converts a plain one while loading.
     Products with such weights may round 16-bit activations to 8 bits, unless `quantize_activations` is false.
 
+    If `invariant`, a request's logits have the same bits in any batch, and on any number of ranks in either mode.
+
     Any thread may call `generate`, `stream` or `submit` at any time, and all their requests share the steps.
     """
 
@@ -83,11 +85,12 @@ class LLM:
         prefix_cache: bool = False,
         quantize: str | None = None,
         quantize_activations: bool = True,
+        invariant: bool = False,
     ) -> None:
         size = ranks if group is None else group.size
         limits = Limits(max_batch, prefill_chunk, cache_tokens, prefix_cache)
         checkpoint = open_checkpoint(name_or_folder, revision, group)
-        setup = Setup(checkpoint, size, parallel, dtype, random_weights, quantize, quantize_activations)
+        setup = Setup(checkpoint, size, parallel, dtype, random_weights, quantize, quantize_activations, invariant)
         setup.check_weights()
         _ = setup.eos_ids  # a damaged tokenizer shows before any rank starts
         with show_progress("loading the weights", setup.weight_bytes, "B", progress) as on_bytes:

@@ -36,6 +36,7 @@ class Runner:
         exchanges = model.prepare(capacity, group.device)
         # Between hosts GPUs pad their batches to one size, which every rank can read from the step.
         self._padding = exchanges if group.internals.network and group.device.type == "cuda" else []
+        self._copies = exchanges[-1].max_tokens // capacity.step_tokens if exchanges else 1  # that a token travels as
         self.model, self.replayer = model, Replayer(group, capacity)
         self.sampler = Sampler(model.vocabulary.logit_scale, lexicon)
         self.num_servers = group.size // model.shard.num_parts
@@ -52,7 +53,7 @@ class Runner:
         limit = max(self._most_tokens(share.chunks, step.prefill) for share in step.shares)
         with contextlib.ExitStack() as stack:
             for exchange in self._padding:
-                stack.enter_context(exchange.batches_up_to(limit))
+                stack.enter_context(exchange.batches_up_to(limit * self._copies))
             return self._forward(step, limit)
 
     def _most_tokens(self, chunks: Sequence[Chunk], prefill: bool) -> int:

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -50,6 +50,7 @@ class Setup:
         random_weights: bool = False,
         quantize: str | None = None,
         quantize_activations: bool = True,
+        invariant: bool = False,
     ) -> None:
         """Reads no weight file, so it is quick even for a model that is still to be downloaded."""
         check_positive("ranks", num_ranks)
@@ -57,9 +58,10 @@ class Setup:
             raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
         if quantize not in (None, *POLICIES):
             raise ValueError(f"quantize must be one of {', '.join(POLICIES)}, not {quantize!r}")
-        if not isinstance(quantize_activations, bool):
-            raise TypeError(f"quantize_activations must be True or False, not {quantize_activations!r}")
-        self.quantize, self.quantize_activations = quantize, quantize_activations
+        for name, flag in ("quantize_activations", quantize_activations), ("invariant", invariant):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False, not {flag!r}")
+        self.quantize, self.quantize_activations, self.invariant = quantize, quantize_activations, invariant
         self.num_ranks, self.parallel, self.random_weights = num_ranks, parallel, random_weights
         self.checkpoint = Checkpoint.open(name_or_folder)
         self.dtype = DTYPES[dtype] if isinstance(dtype, str) else dtype or self.checkpoint.dtype
@@ -85,7 +87,9 @@ class Setup:
 
     def __repr__(self) -> str:
         """Without the folder, which may differ between hosts."""
-        options = f"{self.random_weights=}, {self.quantize=}, {self.quantize_activations=}".replace("self.", "")
+        options = f"{self.random_weights=}, {self.quantize=}, {self.quantize_activations=}, {self.invariant=}".replace(
+            "self.", ""
+        )
         return f"Setup({self.checkpoint.config}, {self.parallel}, {self.dtype}, {options})"
 
     def check_weights(self) -> None:
@@ -117,8 +121,8 @@ class Setup:
         if self._reader and random_weights:
             policy = as_published(self._reader.format)
         quantization = Quantization(self._reader, policy, self.quantize_activations)
-        weights = Weights(tensors, device, self.dtype, quantization, on_bytes)
-        return build_model(self.checkpoint.config, weights, shard), weights
+        weights = Weights(tensors, device, self.dtype, quantization, self.invariant, on_bytes)
+        return build_model(self.checkpoint.config, weights, replace(shard, invariant=self.invariant)), weights
 
 
 def open_checkpoint(name_or_folder: str | os.PathLike[str], revision: str | None, group: Group | None) -> Checkpoint:

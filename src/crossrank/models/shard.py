@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from crossrank import kernels
@@ -16,7 +18,11 @@ PARALLEL_MODES = "tensor", "data"
 
 @dataclass
 class Shard:
-    """In tensor mode every layer is cut into `num_parts`. In data mode only the experts are, and the rest is whole."""
+    """In tensor mode every layer is cut into `num_parts`. In data mode only the experts are, and the rest is whole.
+
+    An `invariant` shard adds nothing up across ranks. Where a product's input is split, the ranks gather that input,
+    each computes some columns of the result in full, and they gather those.
+    """
 
     parallel: str
     rank: int
@@ -45,6 +51,20 @@ class Shard:
         first, last = (-(-width // unit) * part // self.num_parts * unit for part in (self.part, self.part + 1))
         return slice(first, min(last, width))
 
+    def equal_part(self, width: int) -> tuple[slice, int]:
+        """For `join`: this rank's columns, and the size to which every rank pads its own."""
+        size = -(-width // (16 * self.num_parts)) * 16 if self.num_parts > 1 else width
+        return slice(min(self.part * size, width), min((self.part + 1) * size, width)), size
+
+    def join(self, part: Tensor, width: int) -> Tensor:
+        """The first `width` columns of the ranks' parts [T, size], side by side."""
+        if self.num_parts == 1:
+            return part
+        parts = self.stack(part).transpose(0, 1)
+        if len(part) > 1 and part.is_cpu:  # a tape would go through Python for PyTorch's copy
+            parts = kernels.gather_weights(parts, _count_to(len(part)))
+        return parts.flatten(1)[:, :width]
+
     def sum(self, partial: Tensor) -> Tensor:
         return all_reduce(partial, self.peers) if self.num_parts > 1 else partial
 
@@ -54,7 +74,7 @@ class Shard:
 
     def add_and_norm(self, partial: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         """Adds the sum of the ranks' partial results to the residual. Returns its norm, and the new residual."""
-        if self.num_parts > 1:
+        if self.num_parts > 1 and not self.invariant:
             return all_reduce_rms_norm(partial, residual, norm.weight, norm.eps, self.peers, offset=norm.offset)
         return kernels.add_rms_norm(partial, residual, norm.weight, norm.eps, offset=norm.offset), residual
 
@@ -62,3 +82,8 @@ class Shard:
     def peers(self) -> Group:
         assert self.group is not None
         return self.group
+
+
+def _count_to(count: int) -> Tensor:
+    """Made outside PyTorch, so that a tape keeps it and doesn't make it again."""
+    return torch.from_numpy(np.arange(count, dtype=np.int32))

@@ -190,6 +190,18 @@ def lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
     return lower
 
 
+def procedure(emit: Callable[..., None]) -> Any:
+    """An intrinsic that returns nothing, for an `emit` as `lowering` takes it, with any number of arguments."""
+
+    def typer(typing_context: Any, *arguments: Any) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return lowering(emit)(context, builder, types.none(*arguments), cgutils.unpack_tuple(builder, values[0]))
+
+        return types.none(types.StarArgTuple(arguments)), lower
+
+    return intrinsic(typer)
+
+
 def _constructor(format: Format | None) -> Any:
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address, kind = arguments[0], I64(_KINDS.index(format) if format in _KINDS else 0)

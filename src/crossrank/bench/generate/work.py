@@ -23,7 +23,7 @@ class Work:
             loaded.num_elements - num_tables * math.prod(model.vocabulary.head.shape) - self.num_experts * expert_size
         )
         # Only a prompt's last token goes through what follows the last layer's attention.
-        skipped = sum(math.prod(weight.shape) for weight in model.layers[-1].mixer.output.weights)
+        skipped = sum(math.prod(weight.shape) for weight in model.layers[-1].mixer.output.linear.weights)
         if routed:
             skipped += (self.top_k + routed[-1].router.num_shared) * expert_size // len(routed)
         self._token_flops = 2 * (dense_size + self.top_k * expert_size - skipped)

@@ -75,7 +75,7 @@ def _linear(options: Options, num_tokens: int, width: int, depth: int) -> Case:
     weights = rotation(options, lambda: [normal(options, width, depth)], num_bytes)
 
     def reference(weight: Tensor) -> Tensor:
-        dense_reference.linear(x, weight, None, out := x.new_empty(num_tokens, width))
+        dense_reference.linear(x, weight, None, False, out := x.new_empty(num_tokens, width))
         return out
 
     name = f"{num_tokens} × {depth} to {width}"

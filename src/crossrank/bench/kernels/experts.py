@@ -39,7 +39,7 @@ def _routed(options: Options, num_tokens: int, w13: Tensor, w2: Tensor) -> Case:
 
     def reference(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         out = torch.empty_like(x[:4])
-        experts_reference.routed_experts(x[:4], w13, w2, ids[:4], weights[:4], 0, None, None, SWIGLU, out)
+        experts_reference.routed_experts(x[:4], w13, w2, ids[:4], weights[:4], 0, None, None, SWIGLU, False, out)
         return out
 
     def ours(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from crossrank.kernels.cpu import mixed
-from crossrank.numerics.pointers import Place, lowering
+from crossrank.numerics.pointers import Place, lowering, procedure
 from crossrank.toolchain.cpu.loops import Carried, over_vectors, steps
 from crossrank.toolchain.cpu.simd import FLOATS, HAS_AVX512, HAS_BF16_DOT, LANES, registers, shuffle, sum_of_lanes
 from crossrank.toolchain.cpu.vectors import F32, I32, I64, Vector
@@ -29,7 +29,7 @@ DOT_TOKENS = _DOT_COUNTS[-1]
 _AHEAD_BYTES = 2048  # 1 and 4 KiB were no faster
 
 
-def _multiply_add(a: Vector, b: Vector, sums: Vector, paired: bool) -> Vector:
+def multiply_add(a: Vector, b: Vector, sums: Vector, paired: bool) -> Vector:
     if not paired:
         return a.call("fmuladd", b, sums)
     # llvmlite has no bfloat type, and LLVM accepts this older signature of the instruction in its place.
@@ -38,7 +38,14 @@ def _multiply_add(a: Vector, b: Vector, sums: Vector, paired: bool) -> Vector:
     return Vector(a.builder, a.builder.call(dot, [sums.value, a.bitcast(I32).value, b.bitcast(I32).value]))
 
 
-def _tile_product(paired: bool) -> Any:
+def _tile_product(paired: bool, in_order: bool = False) -> Any:
+    """`(c, c_vector, a, a_row, a_step, last_row, b, b_vector, num_vectors, depth, accumulate, ahead, ahead_step)`
+
+    For r < TILE_ROWS and each vector v, the lanes at c[v · c_vector + 16r] become, or gain if `accumulate`, the
+    sum over k < depth of a[min(r, last_row) · a_row + k · a_step] times the lanes at b[v · b_vector + 16k].
+    Every step also prefetches, from `ahead` on and `ahead_step` elements apart. A paired depth is even.
+    """
+
     def emit(c: Place, c_vector: Any, a: Place, a_row: Any, a_step: Any, last_row: Any, *rest: Any) -> None:
         b, b_vector, num_vectors, depth, accumulate, ahead, ahead_step = rest
         builder, zero = c.builder, Vector(c.builder, FLOATS(None))
@@ -52,14 +59,14 @@ def _tile_product(paired: bool) -> Any:
                 element = (row + builder.mul(k, a_step)).read(1)
                 element = shuffle(element, element, [0] * LANES)
                 for column, total in zip(columns, row_sums, strict=True):
-                    total.set(_multiply_add(column, element, total.get(), paired))
+                    total.set(multiply_add(column, element, total.get(), paired))
 
         def tile(first: Any, count: int) -> None:
             vectors = [builder.add(first, I64(v)) for v in range(count)]
             places = [[c + builder.mul(v, c_vector) + r * LANES for v in vectors] for r in range(TILE_ROWS)]
             sums = [[Carried(zero.unless(Vector(builder, accumulate), p.read())) for p in row] for row in places]
             # The paired instruction is so slow to finish that a lone vector needs a second set of sums.
-            chains = [sums, [[Carried(zero)] for _ in rows]] if paired and count == 1 else [sums]
+            chains = [sums, [[Carried(zero)] for _ in rows]] if paired and count == 1 and not in_order else [sums]
             before = builder.mul(builder.sdiv(first, I64(_TILE_VECTORS)), depth)
             with steps(builder, depth, len(chains)) as k:
                 (ahead + builder.mul(builder.add(before, k), ahead_step)).prefetch()
@@ -76,26 +83,12 @@ def _tile_product(paired: bool) -> Any:
             with builder.if_then(builder.icmp_signed("<", whole, num_vectors)):
                 tile(whole, 1)
 
-    @intrinsic
-    def multiply(typing_context: Any, *arguments: Any) -> Any:
-        """`(c, c_vector, a, a_row, a_step, last_row, b, b_vector, num_vectors, depth, accumulate, ahead, ahead_step)`
-
-        For r < TILE_ROWS and each vector v, the lanes at c[v · c_vector + 16r] become, or gain if `accumulate`, the
-        sum over k < depth of a[min(r, last_row) · a_row + k · a_step] times the lanes at b[v · b_vector + 16k].
-        Every step also prefetches, from `ahead` on and `ahead_step` elements apart. A paired depth is even.
-        """
-        packed = types.StarArgTuple(arguments)
-
-        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return lowering(emit)(context, builder, types.none(*arguments), cgutils.unpack_tuple(builder, values[0]))
-
-        return types.none(packed), lower
-
-    return multiply
+    return procedure(emit)
 
 
 multiply = _tile_product(paired=False)
 multiply_pairs = _tile_product(paired=HAS_BF16_DOT)
+multiply_pairs_in_order = _tile_product(paired=HAS_BF16_DOT, in_order=True)
 
 
 def _dots(out: Place, rows: list[Place], x: Place, x_stride: Any, depth: Any, num_tokens: int, paired: bool) -> None:
@@ -114,7 +107,7 @@ def _dots(out: Place, rows: list[Place], x: Place, x_stride: Any, depth: Any, nu
             for piece in zip(*map(pieces, weights + tokens), strict=True):
                 for values, token_sums in zip(piece[len(rows) :], sums, strict=True):
                     for weight, total in zip(piece, token_sums, strict=False):
-                        total.set(_multiply_add(weight, values, total.get(), paired))
+                        total.set(multiply_add(weight, values, total.get(), paired))
 
         over_vectors(builder, depth, step)
 
@@ -150,15 +143,18 @@ dots = _dot_product(paired=False)
 dots_of_pairs = _dot_product(paired=HAS_BF16_DOT)
 
 
-def _transpose(dst: Place, dst_stride: Any, src: Place, src_stride: Any) -> None:
-    builder = dst.builder
-    rows = [(src + builder.mul(I64(r), src_stride)).read() for r in range(LANES)]
-    # Each pass exchanges one bit of the row's number with that bit of the lane's.
+def transposed(rows: list[Vector]) -> list[Vector]:
+    """For intrinsics. Each pass exchanges one bit of the row's number with that bit of the lane's."""
     for bit in 1, 2, 4, 8:
         low = [lane - bit + LANES if lane & bit else lane for lane in range(LANES)]
         high = [lane + LANES if lane & bit else lane + bit for lane in range(LANES)]
         rows = [shuffle(rows[r & ~bit], rows[r | bit], high if r & bit else low) for r in range(LANES)]
-    for r, row in enumerate(rows):
+    return rows
+
+
+def _transpose(dst: Place, dst_stride: Any, src: Place, src_stride: Any) -> None:
+    builder = dst.builder
+    for r, row in enumerate(transposed([(src + builder.mul(I64(r), src_stride)).read() for r in range(LANES)])):
         (dst + builder.mul(I64(r), dst_stride)).write(row)
 
 

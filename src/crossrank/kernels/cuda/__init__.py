@@ -7,6 +7,7 @@ store. Its launch then overlaps the previous kernel (programmatic dependent laun
 import triton.language as tl
 from torch import Tensor
 
+from crossrank.numerics.cuda import widen
 from crossrank.toolchain.cuda.cards import limits_of
 from crossrank.toolchain.cuda.jit import INTERPRETED, device_function
 from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
@@ -98,3 +99,9 @@ def gated(gate, up, GATING: tl.constexpr):
     if GATING[2] != 0:
         up += GATING[2]
     return tl.fdiv(gate, 1.0 + tl.exp(-GATING[0] * gate)) * up
+
+
+@device_function
+def add_bias(sums, bias):
+    """Where a tile's depth is one step, Triton would make a plain `+` the first term of the product, not the last."""
+    return tl.fma(tl.broadcast_to(widen(bias), sums.shape), tl.full(sums.shape, 1.0, tl.float32), sums)

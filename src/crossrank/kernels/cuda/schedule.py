@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossrank.kernels.cuda import await_inputs, gated, launch_options
-from crossrank.numerics.cuda import narrow, widen
+from crossrank.kernels.cuda import add_bias, await_inputs, gated, launch_options
+from crossrank.numerics.cuda import narrow
 from crossrank.toolchain.cuda.jit import device_function
 from crossrank.toolchain.cuda.sizes import cdiv
 
@@ -66,7 +66,7 @@ def finish_tile(total, bias, out, expert, row, end, first, N: tl.constexpr, GATI
     if bias.ptr is not None:
         lane = tl.arange(0, total.shape[1])[None, :]
         column = tl.minimum(first + lane % BLOCK_N, N - 1) + lane // BLOCK_N * N
-        total += widen(tl.load(bias.ptr + expert.to(tl.int64) * bias.strides[0] + column))
+        total = add_bias(total, tl.load(bias.ptr + expert.to(tl.int64) * bias.strides[0] + column))
     if GATING is None:
         result = total
     else:

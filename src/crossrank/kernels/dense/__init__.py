@@ -18,8 +18,12 @@ def linear(
     *,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    invariant: bool = False,
 ) -> Tensor:
-    """x · weightᵀ + bias, for x [..., K] and weight [N, K]. `out_dtype=torch.float32` keeps the sums unrounded."""
+    """x · weightᵀ + bias, for x [..., K] and weight [N, K]. `out_dtype=torch.float32` keeps the sums unrounded.
+
+    If `invariant`, an element's bits depend only on its row of x and its row of the weight.
+    """
     shape, dtype = check("x", x, None), x.dtype
     width = check_weight("weight", weight, (None, shape[-1]), (dtype,))[0]
     if bias is not None:
@@ -29,5 +33,5 @@ def linear(
     check_apart(out, "x", x)
     out = output(out, x, (*shape[:-1], width), out_dtype or dtype)
     for rows, out_rows in row_views(2, x, out):
-        _linear(rows, operand(weight), bias, out_rows)
+        _linear(rows, operand(weight), bias, bool(invariant), out_rows)
     return out

@@ -25,12 +25,14 @@ def routed_experts(
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation: Activation | None = None,
+    invariant: bool = False,
 ) -> Tensor:
     """For each token of x [T, H], the weighted sum of its experts' SwiGLU layers.
 
     w13 [E, 2I, H] holds each expert's gate rows, then its up rows; w2 is [E, H, I]. ids and float32 weights are [T, k].
     These are experts `first_expert` to `first_expert + E - 1`; a slot with any other id, such as -1, is skipped.
     The biases are [E, 2I] and [E, H], and an `activation` sets SwiGLU's alpha, limit and up_offset.
+    If `invariant`, the result has the bits of two such grouped products and `combine_rows`, whatever the other tokens.
     """
     shape, dtype = check("x", x, (None, None)), x.dtype
     num_experts, hidden, width = check_weight("w2", w2, (None, shape[1], None), (dtype,))
@@ -46,7 +48,19 @@ def routed_experts(
     out = output(out, x, shape, dtype)
     if not (ids.numel() and num_experts and hidden and (width or down_bias is not None)):
         return out.zero_()
-    _routed_experts(x, operand(w13), operand(w2), as_int32(ids), weights, first_expert, up_bias, down_bias, gating, out)
+    _routed_experts(
+        x,
+        operand(w13),
+        operand(w2),
+        as_int32(ids),
+        weights,
+        first_expert,
+        up_bias,
+        down_bias,
+        gating,
+        bool(invariant),
+        out,
+    )
     return out
 
 

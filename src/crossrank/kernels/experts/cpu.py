@@ -22,7 +22,7 @@ _MAX_UNROUNDED_ELEMENTS = 1 << 17  # the slots' rows stay in float32 while they 
 
 def routed_experts(
     x: Tensor, w13: Tensor | Storage, w2: Tensor | Storage, ids: Tensor, weights: Tensor, first_expert: int,
-    b13: Tensor | None, b2: Tensor | None, gating: Sequence[float], out: Tensor,
+    b13: Tensor | None, b2: Tensor | None, gating: Sequence[float], invariant: bool, out: Tensor,
 ) -> None:  # fmt: skip
     (num_tokens, top_k), (num_experts, hidden, width) = ids.shape, w2.shape
     num_slots = num_tokens * top_k
@@ -35,10 +35,20 @@ def routed_experts(
 
     groups = Groups(num_slots, sizes)
     activations = _scratch_rows("expert activations", num_slots, width, x.dtype)
-    multiply(Rows.of(x), w13, activations, groups, bias=b13, gating=gating, row_to_slot=row_to_slot, top_k=top_k)
-    dtype = torch.float32 if num_slots * hidden <= _MAX_UNROUNDED_ELEMENTS else x.dtype
+    multiply(
+        Rows.of(x),
+        w13,
+        activations,
+        groups,
+        bias=b13,
+        gating=gating,
+        invariant=invariant,
+        row_to_slot=row_to_slot,
+        top_k=top_k,
+    )
+    dtype = torch.float32 if num_slots * hidden <= _MAX_UNROUNDED_ELEMENTS and not invariant else x.dtype
     rows = _scratch_rows("expert rows", num_slots, hidden, dtype)
-    multiply(activations, w2, rows, groups, bias=b2)
+    multiply(activations, w2, rows, groups, bias=b2, invariant=invariant)
     combine(rows, num_slots, slot_to_row, top_k, weights, out)
 
 

@@ -11,7 +11,7 @@ from crossrank.kernels.weight.storage import Storage
 
 def routed_experts(
     x: Tensor, w13: Tensor | Storage, w2: Tensor | Storage, ids: Tensor, weights: Tensor, first_expert: int,
-    b13: Tensor | None, b2: Tensor | None, gating: Sequence[float], out: Tensor,
+    b13: Tensor | None, b2: Tensor | None, gating: Sequence[float], invariant: bool, out: Tensor,
 ) -> None:  # fmt: skip
     """An implementation that groups the slots by expert may round each slot's row to x's dtype before the sum."""
     rows = x.new_zeros(*ids.shape, x.shape[1], dtype=torch.float32)

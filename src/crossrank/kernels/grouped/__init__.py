@@ -23,6 +23,7 @@ def grouped_matmul(
     out: Tensor | None = None,
     bias: Tensor | None = None,
     activation: Activation | None = None,
+    invariant: bool = False,
 ) -> Tensor:
     """Multiply the `sizes[e]` rows of expert e by weight[e]ᵀ, for weight [E, N, K]. No other row is written.
 
@@ -31,7 +32,7 @@ def grouped_matmul(
     x may be float8_e4m3fn, with float32 `scales` [..., ⌈K / 128⌉]; with a Weight the result is then bfloat16,
     or like `out`. `bias` [E, N] is added to the product.
     With `swiglu`, the result is silu of the product's first half times its second half, N / 2 wide. An
-    `activation` implies it, and sets its alpha, limit and up_offset.
+    `activation` implies it, and sets its alpha, limit and up_offset. `invariant` is as for `linear`.
     """
     num_experts, width, depth = check_weight("weight", weight, (None, None, None))
     dtypes = FLOATS if isinstance(weight, Weight) else (weight.dtype,)
@@ -59,5 +60,5 @@ def grouped_matmul(
     check_apart(out, "x", x)
     out = output(out, x, (*shape[:-1], width // 2 if gating else width), dtype)
     if out.numel() and num_experts:
-        _grouped_matmul(x, operand(weight), as_int32(sizes), offsets, scales, bias, gating, out)
+        _grouped_matmul(x, operand(weight), as_int32(sizes), offsets, scales, bias, gating, bool(invariant), out)
     return out

@@ -18,11 +18,11 @@ from crossrank.toolchain.cpu.simd import LANES
 
 def grouped_matmul(
     x: Tensor, weight: Tensor | Storage, sizes: Tensor, offsets: Tensor | None, scales: Tensor | None,
-    bias: Tensor | None, gating: Sequence[float], out: Tensor,
+    bias: Tensor | None, gating: Sequence[float], invariant: bool, out: Tensor,
 ) -> None:  # fmt: skip
     groups = Groups(x.shape[-2], tape.address(sizes), tape.address(offsets), int(x.ndim == 3))
     rows = Rows.of(x) if scales is None else _scaled(x, scales, groups, weight.shape[0], out.dtype)
-    multiply(rows, weight, Rows.of(out), groups, bias=bias, gating=gating)
+    multiply(rows, weight, Rows.of(out), groups, bias=bias, gating=gating, invariant=invariant)
 
 
 def _scaled(x: Tensor, scales: Tensor, groups: Groups, num_experts: int, dtype: torch.dtype) -> Rows:

@@ -12,7 +12,7 @@ SCALE_GROUP = 128
 
 def grouped_matmul(
     x: Tensor, weight: Tensor | Storage, sizes: Tensor, offsets: Tensor | None, scales: Tensor | None,
-    bias: Tensor | None, gating: Sequence[float], out: Tensor,
+    bias: Tensor | None, gating: Sequence[float], invariant: bool, out: Tensor,
 ) -> None:  # fmt: skip
     """Rows that would lie outside x are left out. FP8 rows are rounded to out's dtype once scaled, or later."""
     values, matrices = x.float(), weight.float()

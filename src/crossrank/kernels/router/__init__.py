@@ -54,6 +54,7 @@ def route(
     groups: tuple[int, int] | None = None,
     scale: float = 1.0,
     logit_bias: Tensor | None = None,
+    invariant: bool = False,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`router_topk` of the float32 logits x · gateᵀ + logit_bias, for x [T, H] and gate [E + num_shared, H]."""
@@ -64,7 +65,19 @@ def route(
     if logit_bias is not None:
         check("logit_bias", logit_bias, (width,), (x.dtype,))
     if ids.numel():
-        _route(x, gate, logit_bias, scoring == "sigmoid", bool(renormalize), bias, num_shared, *choice, weights, ids)
+        _route(
+            x,
+            gate,
+            logit_bias,
+            scoring == "sigmoid",
+            bool(renormalize),
+            bias,
+            num_shared,
+            *choice,
+            bool(invariant),
+            weights,
+            ids,
+        )
     return weights, ids
 
 

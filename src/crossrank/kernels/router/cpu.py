@@ -33,11 +33,11 @@ def router_topk(
 
 def route(
     x: Tensor, gate: Tensor, logit_bias: Tensor | None, sigmoid: bool, renormalize: bool, bias: Tensor | None,
-    num_shared: int, num_groups: int, top_groups: int, scale: float, weights: Tensor, ids: Tensor,
+    num_shared: int, num_groups: int, top_groups: int, scale: float, invariant: bool, weights: Tensor, ids: Tensor,
 ) -> None:  # fmt: skip
     num_tokens, width = x.shape[0], gate.shape[0]
     logits = Rows(tag(tape.scratch("router logits", 4 * num_tokens * width), torch.float32), width)
-    multiply(Rows.of(x), gate, logits, Groups(num_tokens), bias=logit_bias)
+    multiply(Rows.of(x), gate, logits, Groups(num_tokens), bias=logit_bias, invariant=invariant)
     rule = _Rule(int(sigmoid), int(renormalize), num_shared, num_groups, top_groups)
     _launch(logits, width, rule, bias, scale, weights, ids)
 

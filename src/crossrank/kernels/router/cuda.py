@@ -37,11 +37,11 @@ def router_topk(
 
 def route(
     x: Tensor, gate: Tensor, logit_bias: Tensor | None, sigmoid: bool, renormalize: bool, bias: Tensor | None,
-    num_shared: int, num_groups: int, top_groups: int, scale: float, weights: Tensor, ids: Tensor,
+    num_shared: int, num_groups: int, top_groups: int, scale: float, invariant: bool, weights: Tensor, ids: Tensor,
 ) -> None:  # fmt: skip
     # Aligned rows, for vector loads and stores.
     logits = x.new_empty(len(x), cdiv(len(gate), 16) * 16, dtype=torch.float32)[:, : len(gate)]
-    linear(x, gate, logit_bias, logits)
+    linear(x, gate, logit_bias, invariant, logits)
     router_topk(logits, sigmoid, renormalize, bias, num_shared, num_groups, top_groups, scale, weights, ids)
 
 

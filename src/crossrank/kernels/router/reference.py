@@ -39,7 +39,7 @@ def router_topk(
 
 def route(
     x: Tensor, gate: Tensor, logit_bias: Tensor | None, sigmoid: bool, renormalize: bool, bias: Tensor | None,
-    num_shared: int, num_groups: int, top_groups: int, scale: float, weights: Tensor, ids: Tensor,
+    num_shared: int, num_groups: int, top_groups: int, scale: float, invariant: bool, weights: Tensor, ids: Tensor,
 ) -> None:  # fmt: skip
     logits = x.float() @ gate.float().T + (0.0 if logit_bias is None else logit_bias.float())
     router_topk(logits, sigmoid, renormalize, bias, num_shared, num_groups, top_groups, scale, weights, ids)

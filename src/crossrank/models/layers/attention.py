@@ -7,6 +7,7 @@ from torch import Tensor
 
 from crossrank import kernels
 from crossrank.models.batch import Batch, CacheSpec, Form
+from crossrank.models.layers.output import Output
 from crossrank.models.layers.plain import Linear, Norm
 from crossrank.models.layers.rotary import Rotary
 from crossrank.models.loading.config import Config
@@ -55,10 +56,10 @@ class Attention:
             qkv_bias = weights.keep(
                 *(weights.stored(f"{part}.bias", height)[own] for part, (height, own) in rows.items())
             )
-            output_bias = None if shard.part else weights.keep(weights.stored(f"{name}.o_proj.bias", hidden))
+            output_bias = weights.stored(f"{name}.o_proj.bias", hidden)
         self._qkv = Linear.load(weights, *qkv, bias=qkv_bias)
         output = weights.matrix(f"{name}.o_proj.weight", hidden, num_heads * size)
-        self.output = Linear.load(weights, output[:, heads.start * size : heads.stop * size], bias=output_bias)
+        self.output = Output(weights, shard, output, slice(heads.start * size, heads.stop * size), output_bias)
         self._norms: dict[str, Any] = {}
         if norm_offset is not None:
             eps = config.number("rms_norm_eps", 1e-6)
@@ -66,7 +67,7 @@ class Attention:
             self._norms = {"q_weight": q.weight, "k_weight": k.weight, "eps": eps, "offset": norm_offset}
         if window and window >= config.count("max_position_embeddings"):
             window = None
-        self._options: dict[str, Any] = {"scale": scale or size**-0.5, "window": window}
+        self._options: dict[str, Any] = {"scale": scale or size**-0.5, "window": window, "invariant": shard.invariant}
         if has_sinks:
             self._options["sinks"] = weights.keep(
                 weights.stored(f"{name}.sinks", num_heads)[heads], dtype=torch.float32

@@ -12,7 +12,8 @@ from crossrank.models.batch import Batch, CacheSpec, Capacity
 from crossrank.models.layers.attention import Attention
 from crossrank.models.layers.latent import LatentAttention
 from crossrank.models.layers.mlp import Mlp, connect_experts
-from crossrank.models.layers.plain import Linear, Norm
+from crossrank.models.layers.output import Output
+from crossrank.models.layers.plain import Norm
 from crossrank.models.layers.vocabulary import Vocabulary
 from crossrank.models.shard import Shard
 
@@ -21,7 +22,7 @@ class Mixer(Protocol):
     """Attention or the delta rule."""
 
     cache_spec: CacheSpec
-    output: Linear  # applied by the caller, to the tokens that it still needs
+    output: Output  # applied by the caller, to the tokens that it still needs
 
     def __call__(self, x: Tensor, batch: Batch, cache: tuple[Tensor, ...]) -> Tensor: ...
 

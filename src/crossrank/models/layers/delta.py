@@ -5,6 +5,7 @@ from torch import Tensor
 
 from crossrank import kernels
 from crossrank.models.batch import Batch, CacheSpec, Form
+from crossrank.models.layers.output import Output
 from crossrank.models.layers.plain import Linear, Norm
 from crossrank.models.loading.config import Config
 from crossrank.models.loading.weights import Weights
@@ -41,7 +42,7 @@ class GatedDelta:
             for part in ("A_log", "dt_bias")
         )
         self._norm = Norm.load(weights, f"{name}.norm", size, config.number("rms_norm_eps", 1e-6))
-        self.output = Linear.load(weights, weights.matrix(f"{name}.out_proj.weight", hidden, widths[2])[:, values])
+        self.output = Output(weights, shard, weights.matrix(f"{name}.out_proj.weight", hidden, widths[2]), values)
         self._qkv_widths = [len(part) for part in qkv]
         self._state_shape = len(b), key_size, size
         conv_state = Form((_CONV_WIDTH - 1, len(self._conv)), weights.dtype)

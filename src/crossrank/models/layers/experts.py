@@ -34,6 +34,7 @@ class Router:
 
 @dataclass(frozen=True)
 class Experts:
+    shard: Shard
     w13: Tensor | Weight
     w2: Tensor | Weight
     up_bias: Tensor | None = None
@@ -41,20 +42,32 @@ class Experts:
     activation: Activation = field(default_factory=Activation)
 
     def __call__(self, x: Tensor, ids: Tensor, scores: Tensor, first_expert: int = 0) -> Tensor:
+        if self.shard.invariant and self.shard.num_parts > 1:
+            slot_to_row, row_to_slot, sizes = kernels.expert_index(
+                ids - first_expert if first_expert else ids, len(self.w2)
+            )
+            rows = self._multiply(kernels.expand_rows(x, row_to_slot, ids.shape[1]), sizes)
+            return self.shard.join(kernels.combine_rows(rows, slot_to_row, scores), x.shape[1])
         return kernels.routed_experts(
             x, self.w13, self.w2, ids, scores, first_expert=first_expert,
-            up_bias=self.up_bias, down_bias=self.down_bias, activation=self.activation,
+            up_bias=self.up_bias, down_bias=self.down_bias, activation=self.activation, invariant=self.shard.invariant,
         )  # fmt: skip
 
     def serve(self, arrivals: Arrivals) -> Tensor:
         """The rows that combine takes."""
-        tokens, counts, offsets = arrivals.tokens, arrivals.counts, arrivals.offsets
         if arrivals.topk_ids is not None and arrivals.topk_weights is not None:
-            return self(tokens, arrivals.topk_ids, arrivals.topk_weights)
-        inner = kernels.grouped_matmul(
-            tokens, self.w13, counts, offsets=offsets, bias=self.up_bias, activation=self.activation
+            return self(arrivals.tokens, arrivals.topk_ids, arrivals.topk_weights)
+        return self._multiply(arrivals.tokens, arrivals.counts, arrivals.offsets, out=arrivals.tokens)
+
+    def _multiply(
+        self, rows: Tensor, sizes: Tensor, offsets: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        multiply = functools.partial(
+            kernels.grouped_matmul, sizes=sizes, offsets=offsets, invariant=self.shard.invariant
         )
-        return kernels.grouped_matmul(inner, self.w2, counts, offsets=offsets, bias=self.down_bias, out=tokens)
+        inner = multiply(rows, self.w13, bias=self.up_bias, activation=self.activation)
+        inner = self.shard.join(inner, self.w2.shape[2]) if self.shard.invariant else inner
+        return multiply(inner, self.w2, bias=self.down_bias, out=out)
 
 
 @dataclass(frozen=True)
@@ -63,7 +76,7 @@ class SplitExperts:
 
     router: Router
     experts: Experts
-    shared: Experts | None  # apart only where their format is another
+    shared: Experts | None  # apart only where their format is another, or data mode's sum must be matched
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         scores, ids = self.router(x)
@@ -88,28 +101,43 @@ class DispatchedExperts:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         (scores, ids), k, is_decode = self.router(x), self.router.top_k, batch.starts is None
         ep = self._decode if is_decode else self._prefill
+        if self.experts.shard.invariant:
+            routed = self._slot_by_slot(ep, x, ids[:, :k], scores[:, :k])
+            return routed if self.shared is None else self._shared(x, ids, scores).add_(routed)
         if self.shared is None:
             arrivals = ep.dispatch(x, ids, scores, zero_copy=is_decode)
             return ep.combine(self.experts.serve(arrivals), arrivals)
         arrivals = ep.dispatch(x, ids[:, :k], scores[:, :k], zero_copy=is_decode, wait=False)
-        shared = self.shared(x, ids[:, k:], scores[:, k:], self.router.num_experts)
-        return shared.add_(ep.combine(self.experts.serve(arrivals), arrivals))
+        return self._shared(x, ids, scores).add_(ep.combine(self.experts.serve(arrivals), arrivals))
+
+    def _shared(self, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+        assert self.shared is not None
+        return self.shared(x, ids[:, self.router.top_k :], scores[:, self.router.top_k :], self.router.num_experts)
+
+    def _slot_by_slot(self, ep: ExpertParallel, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+        """Combine's order follows the experts' ranks and hosts. So each slot travels as a token, and is added here."""
+        slots = x.repeat_interleave(ids.shape[1], 0)
+        arrivals = ep.dispatch(slots, ids.reshape(-1, 1), scores.new_ones(len(slots), 1))
+        return kernels.combine_rows(ep.combine(self.experts.serve(arrivals), arrivals), None, scores)
 
 
 def connect(layers: list[DispatchedExperts], shard: Shard, capacity: Capacity) -> list[ExpertParallel]:
     """Collective: all layers share one low-latency exchange for decode, and one high-throughput one for prefill."""
     router = layers[0].router
+    copies = router.top_k if shard.invariant else 1
     exchange = functools.partial(
         ExpertParallel,
         num_experts=router.num_experts,
         hidden=router.gate.shape[1],
-        top_k=router.top_k,
+        top_k=router.top_k // copies,
         dtype=router.gate.dtype,
         layout="packed",
     )
     max_batch = capacity.num_seats + -capacity.num_seats % DECODE_PADDING
-    decode = exchange(shard.peers, max_tokens=max_batch, mode="low_latency")
-    prefill = exchange(shard.peers, max_tokens=capacity.step_tokens, mode="high_throughput", reserve_views=False)
+    decode = exchange(shard.peers, max_tokens=copies * max_batch, mode="low_latency")
+    prefill = exchange(
+        shard.peers, max_tokens=copies * capacity.step_tokens, mode="high_throughput", reserve_views=False
+    )
     for layer in layers:
         layer.connect(decode, prefill)
     return [decode, prefill]

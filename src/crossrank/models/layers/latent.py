@@ -12,6 +12,7 @@ from torch import Tensor
 from crossrank import kernels
 from crossrank.kernels.latent import check_sizes
 from crossrank.models.batch import Batch, CacheSpec, Form
+from crossrank.models.layers.output import Output
 from crossrank.models.layers.plain import Linear, Norm
 from crossrank.models.layers.rotary import Rotary
 from crossrank.models.loading.config import Config
@@ -49,7 +50,7 @@ class LatentAttention:
         if config.flag("attention_bias"):
             q_bias = bias("q_a_proj", rank) if rank else torch.zeros(len(q))
             input_bias = weights.keep(bias("kv_a_proj_with_mqa", len(kv)), q_bias)
-            output_bias = None if shard.part else weights.keep(bias("o_proj", hidden))
+            output_bias = bias("o_proj", hidden)
         self._input = Linear.load(weights, kv, q, bias=input_bias)
         self._latent_norm = Norm.load(weights, f"{name}.kv_a_layernorm", latent, _EPS)
 
@@ -64,10 +65,11 @@ class LatentAttention:
         self._to_value = weights.keep(to_value).view(num_own, value, latent)
         self._sizes = torch.full((num_own,), _ALL_ROWS, dtype=torch.int32, device=weights.device)
         output = weights.matrix(f"{name}.o_proj.weight", hidden, num_heads * value)
-        self.output = Linear.load(weights, output[:, heads.start * value : heads.stop * value], bias=output_bias)
+        self.output = Output(weights, shard, output, slice(heads.start * value, heads.stop * value), output_bias)
 
         self.rotary, self._neox = rotary, not config.flag("rope_interleave")
         self._scale, self._width = size**-0.5 * _yarn_factor(config.section("rope_parameters")), latent + rotated
+        self._invariant = shard.invariant
         self.cache_spec = CacheSpec(token=(Form((self._width,), weights.dtype),))
 
     def __call__(self, x: Tensor, batch: Batch, cache: tuple[Tensor, ...]) -> Tensor:
@@ -84,16 +86,20 @@ class LatentAttention:
         self._multiply_heads(q[..., :unrotated], self._absorb, queries[..., :latent])
         context = queries, rows, batch.page_table, batch.lengths
         if batch.starts is None:
-            sums = kernels.latent_decode(*context, latent_size=latent, scale=self._scale)
+            sums = kernels.latent_decode(*context, latent_size=latent, scale=self._scale, invariant=self._invariant)
         else:
-            sums = kernels.latent_prefill(*context, batch.starts, latent_size=latent, scale=self._scale)
+            sums = kernels.latent_prefill(
+                *context, batch.starts, latent_size=latent, scale=self._scale, invariant=self._invariant
+            )
         values = x.new_empty(len(x), num_heads, self._to_value.shape[1])
         self._multiply_heads(sums, self._to_value, values)
         return values.flatten(1)
 
     def _multiply_heads(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
         """x [T, heads, K] by weight [heads, N, K], with each head in an expert's place."""
-        kernels.grouped_matmul(x.transpose(0, 1), weight, self._sizes, out=out.transpose(0, 1))
+        kernels.grouped_matmul(
+            x.transpose(0, 1), weight, self._sizes, out=out.transpose(0, 1), invariant=self._invariant
+        )
 
 
 def _yarn_factor(rotary: Config) -> float:

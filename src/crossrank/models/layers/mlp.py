@@ -1,7 +1,7 @@
 """Loads the layer that follows attention: experts, one dense SwiGLU, or both."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from crossrank.kernels import Activation, Weight
 from crossrank.models.batch import Batch, Capacity
 from crossrank.models.layers.experts import DispatchedExperts, Experts, Router, SplitExperts, connect
 from crossrank.models.loading.config import Config
-from crossrank.models.loading.swiglu import interleaved_experts, keep_stacked, stored_experts, stored_mlp
+from crossrank.models.loading.swiglu import Cut, interleaved_experts, keep_stacked, stored_experts, stored_mlp
 from crossrank.models.loading.weights import Weights
 from crossrank.models.shard import Shard
 
@@ -24,9 +24,14 @@ Mlp = Callable[[Tensor, Batch], Tensor]
 class Dense:
     w13: Tensor | Weight
     w2: Tensor | Weight
+    shard: Shard
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return kernels.linear(kernels.act_and_mul(kernels.linear(x, self.w13)), self.w2)
+        inner = kernels.act_and_mul(kernels.linear(x, self.w13, invariant=self.shard.invariant))
+        if not self.shard.invariant:
+            return kernels.linear(inner, self.w2)
+        own = kernels.linear(self.shard.join(inner, self.w2.shape[1]), self.w2, invariant=True)
+        return self.shard.join(own, x.shape[1])
 
 
 @dataclass(frozen=True)
@@ -51,10 +56,10 @@ def connect_experts(mlps: list[Mlp], shard: Shard, capacity: Capacity) -> list[E
 
 
 def load_dense(config: Config, weights: Weights, shard: Shard, name: str, width: int | None = None) -> Mlp:
-    width = width or config.count("intermediate_size")
-    stored = stored_mlp(weights, name, config.count("hidden_size"), width)
-    w13, w2 = keep_stacked(weights, [stored], shard.columns(width, stored.is_quantized))
-    return Dense(w13[0], w2[0])
+    hidden, width = config.count("hidden_size"), width or config.count("intermediate_size")
+    stored = stored_mlp(weights, name, hidden, width)
+    w13, w2 = keep_stacked(weights, [stored], Cut.of(shard, hidden, width, stored.is_quantized))
+    return Dense(w13[0], w2[0], shard)
 
 
 def load_experts(
@@ -84,19 +89,21 @@ def load_experts(
     if shared_width:
         shared = stored_mlp(weights, f"{name}.shared_expert", hidden, shared_width).split(width)
         gate_rows += [weights.matrix(f"{name}.shared_expert_gate.weight", 1, hidden, role="gate").plain()] * len(shared)
-    chooser = Router(weights.keep(*gate_rows), top_k, len(shared), {"renormalize": renormalize, **routing})
+    routing |= {"renormalize": renormalize, "invariant": shard.invariant}
+    chooser = Router(weights.keep(*gate_rows), top_k, len(shared), routing)
     is_split = shard.parallel == "tensor"
     own = range(count) if is_split else Placement(count, shard.size).experts_of(shard.rank)
     routed = (interleaved_experts if clamped else stored_experts)(weights, name, hidden, width, count, own)
-    columns = shard.columns(width, any(layer.is_quantized for layer in routed + shared))
-    if is_split and shared and shared[0].stacks_with(routed[0]):
+    cut = Cut.of(shard, hidden, width, any(layer.is_quantized for layer in routed + shared))
+    if is_split and shared and shared[0].stacks_with(routed[0]) and not shard.invariant:
         routed, shared = routed + shared, []
-    w13, w2 = keep_stacked(weights, routed, columns)
-    experts = Experts(w13, w2)
+    experts = Experts(shard, *keep_stacked(weights, routed, cut))
     if clamped:
         up = weights.stored(f"{name}.experts.gate_up_proj_bias", count, 2 * width)[own.start : own.stop]
         down = weights.stored(f"{name}.experts.down_proj_bias", count, hidden)[own.start : own.stop]
-        up_bias = weights.keep(up.unflatten(1, (width, 2))[:, columns].mT).view(w13.shape[:2])
-        experts = Experts(w13, w2, up_bias, None if shard.part else weights.keep(down), clamped)
-    apart = Experts(*keep_stacked(weights, shared, columns)) if shared else None
+        up_bias = weights.keep_padded(up.unflatten(1, (width, 2))[:, cut.inner].mT, cut.inner_size).flatten(1)
+        adds_bias = shard.invariant or not shard.part
+        down_bias = weights.keep_padded(down[:, cut.down[0]], cut.down_shape[0]) if adds_bias else None
+        experts = replace(experts, up_bias=up_bias, down_bias=down_bias, activation=clamped)
+    apart = Experts(shard, *keep_stacked(weights, shared, cut)) if shared else None
     return (SplitExperts if is_split else DispatchedExperts)(chooser, experts, apart)

@@ -17,7 +17,8 @@ class Linear:
     """Several projections of one input, side by side. Neighbours in one format share a weight, and so a launch."""
 
     weights: tuple[Tensor | Weight, ...]
-    bias: Tensor | None = None
+    bias: Tensor | None
+    invariant: bool
     lead: int = 0  # columns of another rank, with which a quantised weight's first chunk begins; they meet zeros
 
     @classmethod
@@ -34,22 +35,18 @@ class Linear:
             height += -sum(map(len, pieces)) % multiple if run is runs[-1] else 0
             placed = [(0, row, piece) for row, piece in zip(rows, run, strict=True)]
             kept.append(weights.join((height, run[0].shape[1]), placed))
-        return cls(tuple(kept), bias, lead)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(weight.nbytes for weight in self.weights)
+        return cls(tuple(kept), bias, weights.invariant, lead)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.lead:
             x = torch.nn.functional.pad(x, (self.lead, 0))
         if len(self.weights) == 1:
-            return kernels.linear(x, self.weights[0], self.bias)
+            return kernels.linear(x, self.weights[0], self.bias, invariant=self.invariant)
         widths = [len(weight) for weight in self.weights]
         out = x.new_empty(*x.shape[:-1], sum(widths))
         biases = [None] * len(widths) if self.bias is None else self.bias.split(widths)
         for weight, bias, columns in zip(self.weights, biases, out.split(widths, -1), strict=True):
-            kernels.linear(x, weight, bias, out=columns)
+            kernels.linear(x, weight, bias, out=columns, invariant=self.invariant)
         return out
 
 

@@ -50,5 +50,7 @@ class Vocabulary:
 
     def logits(self, x: Tensor) -> Tensor:
         """float32 [T, size] on every rank, still to be multiplied by `logit_scale`."""
-        parts = self._shard.stack(kernels.linear(x, self.head, out_dtype=torch.float32))
+        parts = self._shard.stack(
+            kernels.linear(x, self.head, out_dtype=torch.float32, invariant=self._shard.invariant)
+        )
         return parts.transpose(0, 1).flatten(1)[:, : self.size]

@@ -9,6 +9,7 @@ from crossrank.kernels import Weight
 from crossrank.kernels.weight.matrix import Matrix
 from crossrank.models.loading.policy import Role
 from crossrank.models.loading.weights import Weights, are_alike
+from crossrank.models.shard import Shard
 from crossrank.numerics.quantized import CHUNK
 
 _STACKED = ("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight")
@@ -69,15 +70,28 @@ def interleaved_experts(weights: Weights, name: str, hidden: int, width: int, co
     return [Swiglu(rows[:, 0::2], rows[:, 1::2], columns)]
 
 
-def keep_stacked(weights: Weights, layers: list[Swiglu], columns: slice) -> tuple[Tensor | Weight, Tensor | Weight]:
-    """w13 [n, 2I, H] and w2 [n, H, I] of these columns. A layer that lacks some of them gets zeros."""
+class Cut(NamedTuple):
+    """A rank's part of a SwiGLU: some inner columns, and of the down projection some rows and columns."""
+
+    inner: slice
+    inner_size: int  # with padding
+    down: tuple[slice, slice]
+    down_shape: tuple[int, int]
+
+    @staticmethod
+    def of(shard: Shard, hidden: int, width: int, quantized: bool) -> "Cut":
+        if shard.invariant:
+            (inner, size), (rows, height) = shard.equal_part(width), shard.equal_part(hidden)
+            return Cut(inner, size, (rows, slice(None)), (height, width))
+        inner = shard.columns(width, quantized)
+        return Cut(inner, size := inner.stop - inner.start, (slice(None), inner), (hidden, size))
+
+
+def keep_stacked(weights: Weights, layers: list[Swiglu], cut: Cut) -> tuple[Tensor | Weight, Tensor | Weight]:
+    """w13 [n, 2I, H] and w2 [n, H, I] of this cut. A layer that is narrower gets zeros."""
     *firsts, count = itertools.accumulate((len(layer.gate) for layer in layers), initial=0)
-    hidden, width, placed = (
-        layers[0].down.shape[1],
-        columns.stop - columns.start,
-        list(zip(firsts, layers, strict=True)),
-    )
-    rows = [(first, 0, layer.gate[:, columns]) for first, layer in placed]
-    rows += [(first, width, layer.up[:, columns]) for first, layer in placed]
-    down = [(first, 0, layer.down[:, :, columns]) for first, layer in placed]
-    return weights.join((count, 2 * width, hidden), rows), weights.join((count, hidden, width), down)
+    hidden, size, placed = layers[0].down.shape[1], cut.inner_size, list(zip(firsts, layers, strict=True))
+    rows = [(first, 0, layer.gate[:, cut.inner]) for first, layer in placed]
+    rows += [(first, size, layer.up[:, cut.inner]) for first, layer in placed]
+    down = [(first, 0, layer.down[:, *cut.down]) for first, layer in placed]
+    return weights.join((count, 2 * size, hidden), rows), weights.join((count, *cut.down_shape), down)

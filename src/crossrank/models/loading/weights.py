@@ -35,9 +35,10 @@ class Weights:
         device: torch.device,
         dtype: torch.dtype,
         quantization: Quantization,
+        invariant: bool,
         on_bytes: Callable[[int], None] | None = None,
     ) -> None:
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self.invariant = device, dtype, invariant
         self.num_bytes = self.num_elements = 0  # the latter of matrices
         self._tensors, self._quantization, self._on_bytes = tensors, quantization, on_bytes
         self._arena = torch.empty(0, dtype=torch.uint8)
@@ -105,6 +106,13 @@ class Weights:
         kept = self.empty((sum(rows), pieces[0].shape[-1]) if pieces[0].dim() > 1 else (sum(rows),), dtype)
         for place, piece in zip(kept.split(rows), pieces, strict=True):
             self.fill(place.view(piece.shape), piece)
+        return kept
+
+    def keep_padded(self, piece: torch.Tensor, width: int) -> torch.Tensor:
+        """With zeros up to a last dimension of `width`."""
+        self.fill(
+            kept := self.empty((*piece.shape[:-1], width)), torch.nn.functional.pad(piece, (0, width - piece.shape[-1]))
+        )
         return kept
 
     def fill(self, place: torch.Tensor, piece: torch.Tensor) -> None:

@@ -4,20 +4,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows
+from crossrank.kernels.cuda import add_bias, await_inputs, launch_options, prefetch_rows
 from crossrank.kernels.dense.cuda import library, tiles
 from crossrank.kernels.weight.cuda import dense as quantized
 from crossrank.kernels.weight.storage import Storage
 from crossrank.numerics.cuda import dot, narrow, widen
+from crossrank.toolchain.cuda.cards import limits_of
 from crossrank.toolchain.cuda.jit import device_function
 from crossrank.toolchain.cuda.sizes import cdiv
 
 
-def linear(x: Tensor, weight: Tensor | Storage, bias: Tensor | None, out: Tensor) -> None:
+def linear(x: Tensor, weight: Tensor | Storage, bias: Tensor | None, invariant: bool, out: Tensor) -> None:
     if isinstance(weight, Storage):
-        return quantized.linear(x, weight, bias, out)
+        return quantized.linear(x, weight, bias, invariant, out)
     (num_tokens, depth), width = x.shape, weight.shape[0]
-    if tiles.suits_vectors(num_tokens, width, depth):
+    if invariant:
+        tile = tiles.in_order(num_tokens, width, x.itemsize, limits_of(x.device))
+    elif tiles.suits_vectors(num_tokens, width, depth):
         tile = tiles.for_vectors(num_tokens, depth)
     elif out.dtype == x.dtype and tiles.suits_library(width, x.itemsize) and library.can_reach(x, weight, out):
         return library.multiply(x, weight.T, out, bias)
@@ -78,6 +81,6 @@ def _linear(
     else:
         total = _matrix_products(x_ptr + token * x_stride, x_live, weight_ptr + n * weight_stride, row_live, K, BLOCK_K)
     if bias_ptr is not None:
-        total += widen(tl.load(bias_ptr + n, row_live))[None, :]
+        total = add_bias(total, tl.load(bias_ptr + n, row_live)[None, :])
     out_ptrs = out_ptr + token[:, None] * out_stride + n[None, :]
     tl.store(out_ptrs, narrow(total, out_ptr.dtype.element_ty), x_live[:, None] & row_live[None, :])

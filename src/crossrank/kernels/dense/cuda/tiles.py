@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from crossrank.toolchain.cuda.sizes import next_power_of_2
+from crossrank.toolchain.cuda.cards import Limits
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 
 class Tile(NamedTuple):
@@ -40,3 +41,23 @@ def for_matrices(num_tokens: int, itemsize: int) -> Tile:
     if num_tokens <= 16:
         return Tile(16, 32, 512 // itemsize, 4, 4)
     return Tile(64, 64, 256 // itemsize, 4, 3) if num_tokens <= 512 else Tile(64, 128, 128 // itemsize, 4, 3)
+
+
+def in_order(num_tokens: int, width: int, itemsize: int, limits: Limits) -> Tile:
+    """Matrix tiles for any number of tokens, since they all add along the depth in order.
+
+    No program shares its depth with another, so for few tokens they are narrow, and each keeps many loads in flight.
+    """
+    if itemsize == 4 or not limits.has_large_shared_memory:
+        return for_matrices(num_tokens, itemsize)
+    rows = 16 if num_tokens <= 16 else 64
+    num_tiles = cdiv(num_tokens, rows) * width
+    if num_tiles <= 16 * limits.multiprocessors:
+        return Tile(rows, 16, 256, 4, 8 if rows == 16 else 5)
+    if num_tiles <= 64 * limits.multiprocessors or rows == 16:
+        return Tile(rows, 32, 256 if rows == 16 else 128, 4, 4)
+    return (
+        Tile(128, 256, 64, 8, 4)
+        if num_tiles >= 512 * limits.multiprocessors and num_tokens > 64
+        else Tile(64, 128, 64, 4, 4)
+    )

@@ -11,13 +11,16 @@ from crossrank.kernels.cuda.schedule import plan
 from crossrank.kernels.experts.cuda.direct import direct_experts
 from crossrank.kernels.grouped.cuda import multiply, tile_rows
 from crossrank.kernels.permute.cuda import combine_rows, expert_index
+from crossrank.kernels.weight.cuda.matrices import decoded
 from crossrank.kernels.weight.storage import Storage
 
 
 def routed_experts(
     x: Tensor, w13: Tensor | Storage, w2: Tensor | Storage, ids: Tensor, weights: Tensor, first_expert: int,
-    b13: Tensor | None, b2: Tensor | None, gating: Sequence[float], out: Tensor,
+    b13: Tensor | None, b2: Tensor | None, gating: Sequence[float], invariant: bool, out: Tensor,
 ) -> None:  # fmt: skip
+    if invariant:
+        return grouped_experts(x, decoded(w13), decoded(w2), ids, weights, first_expert, b13, b2, gating, out)
     # Direct reading repeats the weights of about slots² / 2E experts; sorting costs as much as 8 of them.
     is_direct = (len(x) == 1 or ids.numel() ** 2 <= 16 * w2.shape[0]) and w2.shape[2] > 0
     (direct_experts if is_direct else grouped_experts)(x, w13, w2, ids, weights, first_expert, b13, b2, gating, out)

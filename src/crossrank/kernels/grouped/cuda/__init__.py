@@ -25,8 +25,9 @@ _SCALE_GROUP = tl.constexpr(reference.SCALE_GROUP)
 
 def grouped_matmul(
     x: Tensor, weight: Tensor | Storage, sizes: Tensor, offsets: Tensor | None, scales: Tensor | None,
-    bias: Tensor | None, gating: Sequence[float], out: Tensor,
+    bias: Tensor | None, gating: Sequence[float], invariant: bool, out: Tensor,
 ) -> None:  # fmt: skip
+    weight = matrices.decoded(weight) if invariant else weight  # with a plain one, every tile adds in order
     # The padded layout has room for every token in every expert; an expert typically gets a sixteenth of them.
     rows_an_expert = x.shape[1] / 16 if x.ndim == 3 else len(x) / len(sizes)
     schedule = plan(x, sizes, offsets, tile_rows(rows_an_expert, out.dtype, weight))

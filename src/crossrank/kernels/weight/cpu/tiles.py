@@ -5,13 +5,10 @@ A token's sums are the same whichever tokens are beside it.
 
 from typing import Any
 
-from numba import types
-from numba.extending import intrinsic
-
 from crossrank.kernels.weight.cpu import dots
 from crossrank.kernels.weight.cpu.decoders import Decoder
 from crossrank.kernels.weight.cpu.staging import FLOAT_BYTES, ROUNDED_BYTES
-from crossrank.numerics.pointers import Place, lowering
+from crossrank.numerics.pointers import Place, procedure
 from crossrank.numerics.quantized import CHUNK
 from crossrank.toolchain.cpu.loops import Carried, steps
 from crossrank.toolchain.cpu.simd import FLOATS, HAS_AVX512, LANES, shuffle
@@ -121,6 +118,13 @@ def _sweep(out: Place, panels: list[_Panel], xs: list[Any], depth: tuple[Any, An
 
 
 def tile_product(decoder: Decoder, rounded: bool) -> Any:
+    """`(out, data, scales, zeros, first, second, num_chunks, block_chunks, num_blocks, tokens, count, ahead)`
+
+    For t < count, the lanes at out[SUMS · t] and the 16 after them become the products of panels `first` and
+    `second` with the staged row at the address tokens[t]. A full tile prefetches a line for each chunk, from
+    `ahead` bytes after each panel's start on; the others are bound by memory, and prefetch all that they read.
+    """
+
     def emit(out: Place, data: Any, scales: Place, zeros: Any, first: Any, second: Any, *rest: Any) -> None:
         (num_chunks, block_chunks, num_blocks, tokens, count, ahead), builder = rest, out.builder
         panel_bytes = builder.mul(num_chunks, I64(decoder.chunk_bytes))
@@ -139,18 +143,4 @@ def tile_product(decoder: Decoder, rounded: bool) -> Any:
                 for place, panel in enumerate(panels):  # 16 registers hold the sums of only one
                     _sweep(out + place * LANES, [panel], xs, (num_chunks, block_chunks), ahead, rounded)
 
-    @intrinsic
-    def multiply(typing_context: Any, *arguments: Any) -> Any:
-        """`(out, data, scales, zeros, first, second, num_chunks, block_chunks, num_blocks, tokens, count, ahead)`
-
-        For t < count, the lanes at out[SUMS · t] and the 16 after them become the products of panels `first` and
-        `second` with the staged row at the address tokens[t]. A full tile prefetches a line for each chunk, from
-        `ahead` bytes after each panel's start on; the others are bound by memory, and prefetch all that they read.
-        """
-
-        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return lowering(emit)(context, builder, types.none(*arguments), cgutils.unpack_tuple(builder, values[0]))
-
-        return types.none(types.StarArgTuple(arguments)), lower
-
-    return multiply
+    return procedure(emit)

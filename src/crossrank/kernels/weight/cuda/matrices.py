@@ -6,6 +6,7 @@ first where it is decoded or the tokens are few.
 """
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 import triton
@@ -24,7 +25,13 @@ from crossrank.toolchain.cuda.cards import limits_of
 from crossrank.toolchain.cuda.jit import Strided, device_function
 from crossrank.toolchain.cuda.sizes import cdiv
 
+Operand = TypeVar("Operand", bound=Tensor | Storage)
 _GROUP = tl.constexpr(GROUP)
+
+
+def decoded(weight: Operand) -> Operand:
+    """For an invariant product. All decoding tiles add in one order, and FP8's rounding of activations is left out."""
+    return weight._replace(quantize_activations=False) if isinstance(weight, Storage) else weight
 
 
 def multiplies_in_fp8(weight: Tensor | Storage, dtype: torch.dtype) -> bool:

@@ -56,7 +56,10 @@ def for_fp8(rows: int, width: int, num_tiles: int | None, limits: Limits) -> Mat
 
 
 def for_decoding(rows: int, planes: int, itemsize: int, limits: Limits) -> MatrixTile:
-    """No operand is less than 128 bytes deep: for narrower ones, ptxas 12.8 can emit a wrong wgmma descriptor."""
+    """No operand is less than 128 bytes deep: for narrower ones, ptxas 12.8 can emit a wrong wgmma descriptor.
+
+    A step takes the low halves of its bytes and then the high ones, so invariance needs one depth for each dtype.
+    """
     if itemsize == 4:
         return MatrixTile(rows, 64, 32, 8 if rows == 128 else 4, 2)
     if rows == 16:
