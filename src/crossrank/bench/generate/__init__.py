@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from crossrank.bench import Options
-from crossrank.bench.generate import quantized, shapes
+from crossrank.bench.generate import invariant, quantized, shapes
 from crossrank.bench.generate.scaling import scaling
 from crossrank.bench.generate.serving import serving
 from crossrank.bench.generate.speed import beside_peers, beside_the_floor
@@ -29,6 +29,19 @@ def run(options: Options) -> Iterator[Table]:
                 yield from quantized.beside_llama_cpp(options, setup, Path(scratch))
             else:
                 yield from quantized.beside_plain_weights(options, setup)
+    if options.wants("invariant", by_default=False):
+        with tempfile.TemporaryDirectory() as scratch:
+            if options.device.type == "cuda" and not (options.model or options.quick):
+                setup = Setup(
+                    shapes.write_config(Path(scratch, "Qwen3-30B-A3B, 24 layers"), shapes.QWEN3_HALF),
+                    1,
+                    random_weights=True,
+                )
+            else:
+                setup = _choose_model(options, Path(scratch))
+            yield from invariant.cost(options, setup)
+            if not setup.random_weights:
+                yield from invariant.effects(options, setup)
     if options.wants("gpt-oss", by_default=False):
         with tempfile.TemporaryDirectory() as scratch:
             folder = shapes.write_config(Path(scratch, "gpt-oss-120b"), shapes.GPT_OSS_120B)

@@ -36,13 +36,13 @@ def beside_llama_cpp(options: Options, setup: Setup, scratch: Path) -> Iterator[
         (32, 4, 1, 1) if options.quick else (min(512, setup.context), 32, 5, 8)
     )
     [long], [short] = random_prompts(setup, 1, length), random_prompts(setup, 1, speed.DECODE_PROMPT_LENGTH)
-    passages, reference = _passages(setup, num_passages, length), Transformers(setup)
-    expected = [reference.all_logits(passage) for passage in passages]
+    texts, reference = passages(setup, num_passages, length), Transformers(setup)
+    expected = [reference.all_logits(passage) for passage in texts]
     plain_file = llama_cpp.convert(setup, reference.model.state_dict(), scratch)
     del reference
 
     def divergence(all_logits: Callable[[list[int]], Tensor]) -> float:
-        return 1000 * sum(map(_divergence, expected, map(all_logits, passages))) / len(passages)
+        return 1000 * sum(map(_divergence, expected, map(all_logits, texts))) / len(texts)
 
     rates, sizes, divergences = [], [], []
     for format, theirs in _THEIR_FORMATS.items():
@@ -85,7 +85,7 @@ def beside_llama_cpp(options: Options, setup: Setup, scratch: Path) -> Iterator[
     yield Table("KL divergence", divergences, note, "millinats")
 
 
-def _passages(setup: Setup, count: int, length: int) -> list[list[int]]:
+def passages(setup: Setup, count: int, length: int) -> list[list[int]]:
     """The openings of the longest topics of Python's language reference, which every installation has."""
     if not setup.codec.has_tokenizer:
         return random_prompts(setup, count, length)

@@ -66,7 +66,8 @@ def multiply(
     num_parts = threads.num_parts(height * depth * groups.num_rows)
     shape = _ProductShape(num_experts, height, depth, int(paired), words, chunk)
     threads.run(
-        _kernel(invariant), num_parts, x, Rows.of(weight), out, groups, shape, bias_rows(bias), Gating.of(gating),
+        _kernel(invariant), num_parts, x, Rows.of(weight), out, groups, shape, bias_rows(bias),
+        Gating.of(gating),
         row_to_slot, top_k, Scratch.of("product", num_parts, part_bytes),
     )  # fmt: skip
 
