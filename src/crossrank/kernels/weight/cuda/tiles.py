@@ -50,7 +50,7 @@ def for_fp8(rows: int, width: int, num_tiles: int | None, limits: Limits) -> Mat
     if not is_hopper:
         return MatrixTile(rows, 64 if rows == 16 else 128, 128, 4, 3)
     if num_tiles is None or num_tiles * width > 128 * limits.multiprocessors:
-        return MatrixTile(rows, 128, 128, 4, 6 if rows == 16 else 3, copy_engine=True)
+        return MatrixTile(rows, 128, 128, 4, 3, copy_engine=True)
     n = max(next_power_of_2(num_tiles * width // limits.multiprocessors + 1), 16)
     return MatrixTile(rows, min(n, 128), 128, 4, 12 if n <= 32 else 6, copy_engine=True)
 
