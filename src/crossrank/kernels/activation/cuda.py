@@ -4,13 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossrank.kernels.cuda import await_inputs, launch_options, sigmoid, silu, tile_place, tiling
+from crossrank.kernels.cuda import await_inputs, early_start, sigmoid, silu, tile_place, tiling
 from crossrank.numerics.cuda import narrow, widen
 
 
 def act_and_mul(x: Tensor, activation: str, out: Tensor) -> None:
     grid, tile = tiling(out, 1024)
-    _act_and_mul[grid](x, out, x.stride(0), out.stride(0), len(out), activation, **tile, **launch_options(x))
+    _act_and_mul[grid](
+        x, out, x.stride(0), out.stride(0), len(out), activation, **tile, enable_fp_fusion=False, **early_start(x)
+    )
 
 
 @triton.jit(do_not_specialize=["num_rows"])

@@ -3,7 +3,7 @@
 state [seats, C, 3] holds each sequence's last 3 inputs, oldest first, and is updated in place. It may have any strides;
 the transpose of a dense [seats, 3, C] is fastest. Sequence b uses `slots[b]`, which no other sequence may use, and
 starts from zeros where `fresh[b]`. A negative seat gives zeros and changes nothing. One past the end is a ValueError on
-the CPU, and gives NaN on CUDA.
+the CPU, and gives NaN on CUDA. A token's bits are the same in a step and in a sequence, wherever that is cut.
 """
 
 from torch import Tensor

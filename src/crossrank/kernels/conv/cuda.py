@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows, silu
+from crossrank.kernels.cuda import await_inputs, early_start, prefetch_rows, silu
 from crossrank.kernels.sequences.cuda import find_seat, find_tile, max_tiles, peek_seat
 from crossrank.numerics.cuda import narrow, widen
 from crossrank.toolchain.cuda.jit import device_function
@@ -25,7 +25,8 @@ def causal_conv(x, weight, state, seats, starts, fresh, out):
 def _launch(x, weight, state, seats, starts, fresh, out, num_tiles, block_t, block_c, num_warps):
     _conv[(num_tiles * cdiv(x.shape[1], block_c),)](
         x, x.stride(0), weight, state, state.stride(), seats, starts, fresh, out, out.stride(0),
-        len(x), len(seats), len(state), x.shape[1], block_t, block_c, num_warps=num_warps, **launch_options(x),
+        len(x), len(seats), len(state), x.shape[1], block_t, block_c, num_warps=num_warps,
+        enable_fp_fusion=False, **early_start(x),
     )  # fmt: skip
 
 
@@ -75,7 +76,7 @@ def _conv(
     for row in tl.static_range(BLOCK_T):
         total = widen(rows[row]) * taps[0]
         for tap in tl.static_range(1, 4):
-            total += widen(rows[row + tap]) * taps[tap]
+            total = tl.fma(widen(rows[row + tap]), taps[tap], total)
         result = narrow(tl.where(present, silu(total), absent), out_ptr.dtype.element_ty)
         tl.store(out_ptr + (start + first + row) * out_stride + channels, result, inside & (first + row < count))
 

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows, silu
+from crossrank.kernels.cuda import await_inputs, early_start, prefetch_rows, silu
+from crossrank.kernels.cuda.pairwise import pairwise_sum
 from crossrank.numerics.cuda import narrow, widen
 from crossrank.toolchain.cuda.jit import Constants, Strided, device_function
 from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
@@ -48,7 +49,7 @@ def _launch(
     _norm[(cdiv(num_rows, rows),)](
         xs, residuals, gates, weight, outs, num_rows, eps, offset,
         _Form(x.shape[1] if x.ndim == 3 else 1, width, rows, block),
-        num_warps=min(rows * block // 256, 16), **launch_options(x),
+        num_warps=min(rows * block // 256, 16), enable_fp_fusion=False, **early_start(x),
     )  # fmt: skip
 
 
@@ -66,14 +67,14 @@ def _norm(xs, residuals, gates, weight_ptr, outs, num_rows, eps, offset, F: tl.c
     if F.width <= F.block:
         factor = _factor(weight_ptr, gate_ptr, offset, column, live, F.width)
         x = _input(x_ptr, residual_ptr, column, live & (column < F.width))
-        scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) * (1.0 / F.width) + eps)
+        scale = tl.rsqrt(pairwise_sum(x * x) * (1.0 / F.width) + eps)
         tl.store(out_ptr + column, narrow(x * scale * factor, out_ptr.dtype.element_ty), live & (column < F.width))
     else:
         squares = tl.full((F.rows, F.block), 0, tl.float32)
         for start in range(0, F.width, F.block):
             x = _input(x_ptr, residual_ptr, start + column, live & (start + column < F.width))
-            squares += x * x
-        scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) * (1.0 / F.width) + eps)
+            squares = tl.fma(x, x, squares)
+        scale = tl.rsqrt(pairwise_sum(squares) * (1.0 / F.width) + eps)
         if residual_ptr is not None:
             x_ptr = residual_ptr
             tl.debug_barrier()

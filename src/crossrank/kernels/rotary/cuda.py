@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 
 from crossrank.kernels.cache.cuda import location_rows
-from crossrank.kernels.cuda import await_inputs, launch_options, prefetch_rows
+from crossrank.kernels.cuda import await_inputs, early_start, prefetch_rows
+from crossrank.kernels.cuda.pairwise import pairwise_sum
 from crossrank.numerics.cuda import narrow, widen
 from crossrank.toolchain.cuda.jit import Constants, Strided, device_function
 from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
@@ -34,7 +35,7 @@ def rotary_embedding(positions, q, k, cos_sin, neox):
     _rotary[(len(q), num_blocks)](
         positions, Strided.of(q), Strided.of(k), cos_sin, cos_sin.stride(0), len(cos_sin),
         _Form(q.shape[1], k.shape[1], half, neox, block_q, block_k, block_half),
-        num_warps=max(1, block_q * block_half // 512), **launch_options(q),
+        num_warps=max(1, block_q * block_half // 512), enable_fp_fusion=False, **early_start(q),
     )  # fmt: skip
 
 
@@ -48,7 +49,7 @@ def rotary_and_cache(positions, q, k, v, cos_sin, k_cache, v_cache, locations, q
         positions, Strided.of(q), Strided.of(k), Strided.of(v), cos_sin, cos_sin.stride(0), len(cos_sin),
         Strided.of(k_cache), Strided.of(v_cache), locations, num_pages * page_size, q_weight, k_weight, eps, offset,
         _Form(num_heads, num_kv_heads, half, neox, block_q, block_k, block_half, size, block_d, page_size),
-        num_warps=1, **launch_options(q),
+        num_warps=1, enable_fp_fusion=False, **early_start(q),
     )  # fmt: skip
 
 
@@ -81,7 +82,7 @@ def load_pairs(rows, mask, HALF: tl.constexpr, NEOX: tl.constexpr, BLOCK: tl.con
 @device_function
 def store_rotated(rows, mask, first, second, cos, sin, HALF: tl.constexpr, NEOX: tl.constexpr):
     dtype: tl.constexpr = rows.dtype.element_ty
-    first, second = narrow(first * cos - second * sin, dtype), narrow(second * cos + first * sin, dtype)
+    first, second = narrow(tl.fma(first, cos, second * -sin), dtype), narrow(tl.fma(second, cos, first * sin), dtype)
     if NEOX:
         pairs = tl.arange(0, first.shape[1])[None, :]
         tl.store(rows + pairs, first, mask & (pairs < HALF))
@@ -117,7 +118,7 @@ def _norm_and_rotate(src_rows, src_mask, dst_rows, dst_mask, weight_ptr, eps, of
     whole = widen(tl.load(src_rows + dims, src_mask & (dims < F.size), 0.0))
     if weight_ptr is not None:
         weights = load_pairs(weight_ptr + tl.zeros([1, 1], tl.int32), True, F.half, F.neox, cos.shape[1])
-        inverse = tl.rsqrt(tl.sum(whole * whole, 1, keep_dims=True) / F.size + eps)
+        inverse = tl.rsqrt(pairwise_sum(whole * whole) / F.size + eps)
         first, second = first * inverse * (weights[0] + offset), second * inverse * (weights[1] + offset)
         whole = whole * inverse * (widen(tl.load(weight_ptr + dims, dims < F.size, 0.0)) + offset)
     store_rotated(dst_rows, dst_mask, first, second, cos, sin, F.half, F.neox)

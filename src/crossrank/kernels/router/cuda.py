@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossrank.kernels.cuda import await_inputs, launch_options, sigmoid
+from crossrank.kernels.cuda import await_inputs, early_start, sigmoid
+from crossrank.kernels.cuda.pairwise import pairwise_sum
 from crossrank.kernels.dense.cuda import linear
 from crossrank.kernels.router import reference
 from crossrank.numerics.cuda import widen
@@ -31,7 +32,7 @@ def router_topk(
         E=num_experts, TOP_K=num_slots - num_shared, SLOTS=num_slots, SIGMOID=sigmoid, RENORMALIZE=renormalize,
         GROUPS=num_groups, TOP_GROUPS=top_groups,
         ROWS=_ROWS, BLOCK_E=block, BLOCK_GROUPS=block_groups, BLOCK_SLOTS=next_power_of_2(num_slots),
-        num_warps=min(max(block // 1024, 1), 16), **launch_options(logits),
+        num_warps=min(max(block // 1024, 1), 16), enable_fp_fusion=False, **early_start(logits),
     )  # fmt: skip
 
 
@@ -63,7 +64,7 @@ def _topk(
     await_inputs()
     logits = tl.where(expert < E, widen(tl.load(logits_ptr + expert, expert < E)), float("-inf"))
     largest = tl.max(logits, 1, keep_dims=True)
-    total = tl.sum(tl.exp(logits - largest), 1, keep_dims=True)
+    total = pairwise_sum(tl.exp(logits - largest))
     if bias_ptr is not None:
         logits = _score(logits, largest, total, SIGMOID) + widen(tl.load(bias_ptr + expert, expert < E))
     elif GROUPS > 1:
@@ -116,12 +117,12 @@ def _score(logits, largest, total, SIGMOID: tl.constexpr):
 
 @device_function
 def _shares_and_sum(weights, logits, routed):
-    total = tl.sum(weights, 1, keep_dims=True)
+    total = pairwise_sum(weights)
     if tl.max((total < reference.SMALLEST_SUM).to(tl.int32)) != 0:
         logits = tl.where(routed, tl.maximum(logits, reference.LOWEST_LOGIT), float("-inf"))
         shares = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
         weights = tl.where(total < reference.SMALLEST_SUM, shares, weights)
-        total = tl.sum(weights, 1, keep_dims=True)
+        total = pairwise_sum(weights)
     return weights, total
 
 
