@@ -123,6 +123,9 @@ def delta_rule():
     for dtype, size in (BF16, 64), (torch.float16, 128), (BF16, 256), (BF16, 512), (torch.float32, 512):
         k, v = torch.empty(16, 2, size, dtype=dtype), torch.empty(16, 2, 128, dtype=dtype)
         kernels.delta_rule(k, k, v, gates, gates, torch.empty(1, 2, size, 128), starts, out=v.float())
+        inputs = torch.empty(16, 4 * size + 256, dtype=dtype), gates, gates, gates[0], gates[0]
+        kernels.delta_rule_step(*inputs, torch.empty(1, 2, size, 128), starts=starts)
+        kernels.delta_rule_step(*inputs, torch.empty(16, 2, size, 128), invariant=True)
 
 
 def products():

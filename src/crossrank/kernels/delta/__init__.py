@@ -17,6 +17,7 @@ from crossrank.kernels.sequences import checked_seats, count_sequences
 _delta_gates = kernel(reference.delta_gates, "out")
 _qk_map = kernel(reference.qk_map, "out")
 _delta_rule_step = kernel(reference.delta_rule_step, "state", "out")
+_delta_rule_walk = kernel(reference.delta_rule_walk, "state", "out")
 _delta_rule = kernel(reference.delta_rule, "state", "out")
 
 
@@ -51,13 +52,19 @@ def delta_rule_step(
     slots: Tensor | None = None,
     fresh: Tensor | None = None,
     out: Tensor | None = None,
+    starts: Tensor | None = None,
+    invariant: bool = False,
 ) -> Tensor:
     """The gates, the q/k map and the rule for one token of each sequence. Returns [B, value heads, V].
 
     A row of qkv is all q heads, all k heads, then all v heads. q and k are divided by sqrt(Σ² + 1e-6). The result has
     qkv's dtype, unless `out` is float32.
+
+    With `starts`, rows `starts[b]` up to `starts[b + 1]` are sequence b's next tokens, and are taken one by one. With
+    `starts` or `invariant`, the bits of a head's results and state depend only on its own sequence's inputs, however
+    those are divided among such calls.
     """
-    num_sequences, width = check("qkv", qkv, (None, None))
+    num_tokens, width = check("qkv", qkv, (None, None))
     _, num_heads, key_size, value_size = _check_state(state)
     num_key_heads, rest = divmod(width - num_heads * value_size, 2 * key_size)
     if rest or num_key_heads < 1 or num_heads % num_key_heads:
@@ -65,11 +72,16 @@ def delta_rule_step(
             f"a row of qkv must be 2 · key heads · {key_size} + {num_heads} · {value_size} wide, "
             f"with key heads that divide {num_heads}, not {width}"
         )
-    _check_gates(b, a, a_log, dt_bias, num_sequences, num_heads)
-    slots = checked_seats(slots, state, num_sequences, fresh)
-    out = _output(out, qkv, (num_sequences, num_heads, value_size))
-    if num_sequences:
+    _check_gates(b, a, a_log, dt_bias, num_tokens, num_heads)
+    slots = checked_seats(slots, state, num_tokens if starts is None else count_sequences(starts), fresh)
+    out = _output(out, qkv, (num_tokens, num_heads, value_size))
+    if not (num_tokens and len(slots)):
+        return out
+    if starts is None and not invariant:
         _delta_rule_step(qkv, b, a, a_log, dt_bias, state, slots, fresh, out)
+    else:
+        starts = None if starts is None else as_int32(starts)
+        _delta_rule_walk(qkv, b, a, a_log, dt_bias, state, slots, starts, fresh, out)
     return out
 
 

@@ -55,9 +55,16 @@ def delta_rule_step(
     fresh: Tensor | None,
     out: Tensor,
 ) -> None:
+    delta_rule_walk(qkv, b, a, a_log, dt_bias, state, seats, None, fresh, out)
+
+
+def delta_rule_walk(
+    qkv: Tensor, b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor, state: Tensor,
+    seats: Tensor, starts: Tensor | None, fresh: Tensor | None, out: Tensor,
+) -> None:  # fmt: skip
     gates = torch.empty(2, *b.shape, dtype=torch.float32, device="cpu")
     delta_gates(b, a, a_log, dt_bias, True, gates)
-    delta_rule(*split_packed(qkv, state), gates[0], gates[1], state, seats, None, fresh, True, out)
+    delta_rule(*split_packed(qkv, state), gates[0], gates[1], state, seats, starts, fresh, True, out)
 
 
 def delta_rule(

@@ -35,10 +35,18 @@ def delta_rule_step(
     fresh: Tensor | None,
     out: Tensor,
 ) -> None:
+    delta_rule_walk(qkv, b, a, a_log, dt_bias, state, slots, None, fresh, out)
+
+
+def delta_rule_walk(
+    qkv: Tensor, b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor, state: Tensor,
+    slots: Tensor, starts: Tensor | None, fresh: Tensor | None, out: Tensor,
+) -> None:  # fmt: skip
     q, k, v = split_packed(qkv, state)
     gates = state.new_empty(2, *b.shape)
     delta_gates(b, a, a_log, dt_bias, True, gates)
-    delta_rule(q, k, v, gates[0], gates[1], state, slots, torch.arange(len(qkv) + 1), fresh, True, out)
+    starts = torch.arange(len(qkv) + 1) if starts is None else starts
+    delta_rule(q, k, v, gates[0], gates[1], state, slots, starts, fresh, True, out)
 
 
 def delta_rule(

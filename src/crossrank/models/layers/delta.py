@@ -43,7 +43,7 @@ class GatedDelta:
         self._norm = Norm.load(weights, f"{name}.norm", size, config.number("rms_norm_eps", 1e-6))
         self.output = Linear.load(weights, weights.matrix(f"{name}.out_proj.weight", hidden, widths[2])[:, values])
         self._qkv_widths = [len(part) for part in qkv]
-        self._state_shape = len(b), key_size, size
+        self._state_shape, self._invariant = (len(b), key_size, size), shard.invariant
         conv_state = Form((_CONV_WIDTH - 1, len(self._conv)), weights.dtype)
         self.cache_spec = CacheSpec(sequence=(conv_state, Form(self._state_shape, torch.float32)))
 
@@ -54,9 +54,13 @@ class GatedDelta:
         seats, gates = batch.state_seats, (b, a, self._a_log, self._dt_bias)
         if batch.starts is None:
             qkv = kernels.causal_conv_step(qkv, self._conv, conv_state, slots=seats)
-            y = kernels.delta_rule_step(qkv, *gates, state, slots=seats)
         else:
             qkv = kernels.causal_conv(qkv, self._conv, conv_state, batch.starts, slots=seats, fresh=batch.fresh)
+        if batch.starts is None or self._invariant:
+            y = kernels.delta_rule_step(
+                qkv, *gates, state, slots=seats, fresh=batch.fresh, starts=batch.starts, invariant=self._invariant
+            )
+        else:
             q, k, v = qkv.split(self._qkv_widths, dim=1)
             q, k, v = q.unflatten(1, (-1, key_size)), k.unflatten(1, (-1, key_size)), v.unflatten(1, (-1, size))
             beta, log_alpha = kernels.delta_gates(*gates, log=True)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from crossrank.toolchain import target
 from crossrank.toolchain.cuda.cards import Limits
 from crossrank.toolchain.cuda.jit import Constants
 
@@ -34,6 +35,14 @@ class Chunks(NamedTuple):
 def for_step(block_k: int) -> tuple[int, int]:
     """Columns of the state in one program, and its warps."""
     return max(4, min(32, 4096 // block_k)), 2
+
+
+def for_walk(one_token: bool) -> int:
+    """Columns of the state in one warp. One token is bound by memory, and a prompt by how many warps share it.
+
+    These are estimates, not measurements. The interpreter's time goes by the number of programs.
+    """
+    return (16 if one_token else 8) * (4 if target.INTERPRETED else 1)
 
 
 def for_chunks(block_k: int, dtype: torch.dtype, limits: Limits) -> Chunks:
