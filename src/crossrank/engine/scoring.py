@@ -4,6 +4,7 @@ A server's step gives one float32 table. It has a row for each scored prompt tok
 wants it, in the chunks' order: the token's own value, the `width` best values, and the tokens of those.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from crossrank.engine.transfers import upload
 from crossrank.models.layers.vocabulary import Vocabulary
 
 MOST_LOGITS = 1 << 24  # of a prompt at one time
+_BLOCK = 64  # tokens
 
 
 def width(step: Step) -> int:
@@ -41,8 +43,11 @@ def of_rows(logits: Tensor, requests: Sequence[Request], logit_scale: float) -> 
 
 
 def table(logprobs: Tensor, tokens: Tensor, width: int) -> Tensor:
-    best, best_tokens = logprobs.topk(width)
-    return torch.cat([logprobs.gather(1, tokens.long().clamp(min=0)[:, None]), best, best_tokens.float()], dim=1)
+    own = logprobs.gather(1, tokens.long().clamp(min=0)[:, None])
+    if not width:
+        return own
+    best = _best_tokens(logprobs, width)
+    return torch.cat([own, logprobs.gather(1, best), best.float()], dim=1)
 
 
 def joined(tables: list[Tensor], step: Step, device: torch.device) -> Tensor:
@@ -85,4 +90,25 @@ def _blocks(chunks: Sequence[Chunk]) -> Iterator[tuple[int, int]]:
 
 
 def _log_softmax(logits: Tensor, logit_scale: float) -> Tensor:
-    return (logits if logit_scale == 1 else logits * logit_scale).log_softmax(1)
+    """Padded with -inf to whole blocks: on CUDA, PyTorch orders a row's sum by that row's alignment."""
+    num_rows, size = logits.shape
+    if size % _BLOCK or logit_scale != 1 or logits.storage_offset():
+        padded = logits.new_empty(num_rows, size + -size % _BLOCK)
+        torch.mul(logits, logit_scale, out=padded[:, :size])
+        padded[:, size:] = -math.inf
+        logits = padded
+    return logits.log_softmax(1)
+
+
+def _best_tokens(logprobs: Tensor, count: int) -> Tensor:
+    """Best first, and the lower of two that tie. They lie in the `count` blocks with the best maxima."""
+    maxima = logprobs.unflatten(1, (-1, _BLOCK)).amax(2)
+    blocks = _best_ids(maxima, torch.arange(maxima.shape[1], device=maxima.device), min(count, maxima.shape[1]))
+    tokens = torch.arange(_BLOCK, device=maxima.device).add(blocks[:, :, None], alpha=_BLOCK).flatten(1)
+    return _best_ids(logprobs.gather(1, tokens), tokens, count)
+
+
+def _best_ids(logprobs: Tensor, ids: Tensor, count: int) -> Tensor:
+    """`topk` settles ties by its count and its number of rows, so it gets keys that all differ: magnitude, then id."""
+    keys = ids.add(logprobs.abs().view(torch.int32), alpha=1 << 32)
+    return keys.topk(count, largest=False).values & 0xFFFFFFFF
