@@ -67,8 +67,7 @@ def multiply(
     shape = _ProductShape(num_experts, height, depth, int(paired), words, chunk)
     threads.run(
         _kernel(invariant), num_parts, x, Rows.of(weight), out, groups, shape, bias_rows(bias),
-        Gating.of(gating),
-        row_to_slot, top_k, Scratch.of("product", num_parts, part_bytes),
+        Gating.of(gating), row_to_slot, top_k, Scratch.of("product", num_parts, part_bytes),
     )  # fmt: skip
 
 
@@ -92,7 +91,7 @@ def _kernel(in_order: bool) -> Any:
         num_blocks = (half + LANES - 1) // LANES
         slots = int32s(slots_ptr)
 
-        # A block costs one unit for each vector of tokens. Each part takes the blocks that start in its share of the units.
+        # A block costs one unit for each vector of tokens. A part takes those that start in its share of the units.
         units = position = 0
         for expert in range(num_experts):
             start, end, position = group_rows(groups, expert, position)

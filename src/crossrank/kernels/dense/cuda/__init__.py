@@ -11,7 +11,7 @@ from crossrank.kernels.weight.storage import Storage
 from crossrank.numerics.cuda import dot, narrow, widen
 from crossrank.toolchain.cuda.cards import limits_of
 from crossrank.toolchain.cuda.jit import device_function
-from crossrank.toolchain.cuda.sizes import cdiv
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 
 def linear(x: Tensor, weight: Tensor | Storage, bias: Tensor | None, invariant: bool, out: Tensor) -> None:
@@ -20,6 +20,7 @@ def linear(x: Tensor, weight: Tensor | Storage, bias: Tensor | None, invariant: 
     (num_tokens, depth), width = x.shape, weight.shape[0]
     if invariant:
         tile = tiles.in_order(num_tokens, width, x.itemsize, limits_of(x.device))
+        tile = tile._replace(k=min(tile.k, next_power_of_2(max(depth, 64))))
     elif tiles.suits_vectors(num_tokens, width, depth):
         tile = tiles.for_vectors(num_tokens, depth)
     elif out.dtype == x.dtype and tiles.suits_library(width, x.itemsize) and library.can_reach(x, weight, out):

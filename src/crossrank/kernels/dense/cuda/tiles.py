@@ -50,14 +50,11 @@ def in_order(num_tokens: int, width: int, itemsize: int, limits: Limits) -> Tile
     """
     if itemsize == 4 or not limits.has_large_shared_memory:
         return for_matrices(num_tokens, itemsize)
-    rows = 16 if num_tokens <= 16 else 64
-    num_tiles = cdiv(num_tokens, rows) * width
-    if num_tiles <= 16 * limits.multiprocessors:
-        return Tile(rows, 16, 256, 4, 8 if rows == 16 else 5)
-    if num_tiles <= 64 * limits.multiprocessors or rows == 16:
-        return Tile(rows, 32, 256 if rows == 16 else 128, 4, 4)
-    return (
-        Tile(128, 256, 64, 8, 4)
-        if num_tiles >= 512 * limits.multiprocessors and num_tokens > 64
-        else Tile(64, 128, 64, 4, 4)
-    )
+    if num_tokens <= 16:
+        return Tile(16, 16, 1024, 2, 3) if width <= 16 * limits.multiprocessors else Tile(16, 64, 256, 4, 5)
+    columns = cdiv(num_tokens, 64) * width // limits.multiprocessors  # for each multiprocessor, in tiles of 64 rows
+    if columns < 4:
+        return Tile(16, 32, 256, 4, 6)
+    if columns < 64:
+        return Tile(64, 16, 256, 4, 5) if columns < 16 else Tile(64, 64, 128, 4, 6)
+    return Tile(128, 256, 64, 8, 3) if columns >= 512 and num_tokens > 64 else Tile(64, 128, 64, 4, 4)

@@ -60,7 +60,7 @@ def multiply(
     if scales is not None and limits.capability < 89:
         x = x.view(torch.uint8)  # Triton refuses even a pointer to FP8 there
     tuned = weight.itemsize == 2 and depth > 0 and is_aligned(x) and is_aligned(weight)
-    tile = tiles.for_product(schedule.tile_rows, weight.itemsize, tuned, limits)
+    tile = tiles.for_product(schedule.tile_rows, weight.itemsize, tuned, schedule.max_tiles, limits)
     columns = tile.n // halves
     weight_blocks = x_blocks = None
     if tile.persistent:

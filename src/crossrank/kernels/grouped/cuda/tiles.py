@@ -30,11 +30,13 @@ def num_rows(rows_an_expert: float, itemsize: int) -> int:
     return 16 if rows_an_expert <= 10 else 64 if rows_an_expert <= 56 or itemsize == 4 else 128
 
 
-def for_product(rows: int, itemsize: int, tuned: bool, limits: Limits) -> Tile:
+def for_product(rows: int, itemsize: int, tuned: bool, max_tiles: int, limits: Limits) -> Tile:
     """The tuned tiles are for aligned 2-byte rows. With less shared memory than Hopper's they lose a stage.
 
     No tile is less than 128 bytes deep: for narrower wgmma operands, ptxas 12.8 can emit a wrong descriptor.
     """
     if not tuned:
         return Tile(64, 128 // itemsize, 8 if rows == 128 else 4, 3)
+    if rows == 16 and max_tiles <= 16 and limits.has_large_shared_memory:  # too few programs to hide each other's loads
+        return Tile(64, 256, 4, 3)
     return (_TILES if limits.has_large_shared_memory else _SMALL_TILES)[rows]

@@ -31,7 +31,8 @@ def expert_product(
     if bias is None and not transposed:
         return multiply(x, weight, schedule, out, row_to_slot=row_to_slot, top_k=top_k)
     limits, (depth, width) = limits_of(x.device), (x.shape[1], out.shape[1])
-    tile = tiles.for_product(schedule.tile_rows, x.itemsize, depth > 0 and _is_tuned(x, weight), limits)
+    tuned = depth > 0 and _is_tuned(x, weight)
+    tile = tiles.for_product(schedule.tile_rows, x.itemsize, tuned, schedule.max_tiles, limits)
     programs = min(schedule.max_tiles * cdiv(width, tile.n), limits.multiprocessors * tiles.PROGRAMS)
     _biased_product[(programs,)](
         x, weight, bias, out, row_to_slot, schedule.table,
