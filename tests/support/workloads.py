@@ -107,6 +107,17 @@ def windowed_attention():
         kernels.paged_prefill(q, cache, cache, table, lengths, starts, window=window, sinks=q[0, 0, :8])
 
 
+def invariant_attention():
+    table, lengths, starts = (torch.zeros(shape, dtype=torch.int32) for shape in [(1, 4), 1, 2])
+    for dtype, size, window in (BF16, 128, None), (BF16, 256, None), (torch.float16, 64, 4096), (torch.float32, 256, 9):
+        q, cache = torch.empty(1, 8, size, dtype=dtype), torch.empty(4, 64, 2, size, dtype=dtype)
+        options = {"window": window, "sinks": q[0, 0, :8], "gate": q, "invariant": True}
+        kernels.paged_decode(q, cache, cache, table, lengths, **options)
+        kernels.paged_prefill(q, cache, cache, table, lengths, starts, **options)
+    q, cache = torch.empty(1, 16, 576, dtype=BF16), torch.empty(4, 64, 576, dtype=BF16)
+    kernels.latent_decode(q, cache, table, lengths, latent_size=512, scale=0.1, invariant=True)
+
+
 def latent_attention():
     table, lengths, starts = (torch.zeros(shape, dtype=torch.int32) for shape in [(1, 4), 1, 2])
     for dtype, num_heads, page_size in (BF16, 16, 64), (BF16, 128, 64), (torch.float16, 40, 5), (torch.float32, 16, 64):
@@ -273,6 +284,6 @@ def fp8():
 
 ALL = [
     *(qwen, qwen_in_tensor_mode, qwen_in_data_mode, fused_products, collectives, slot_order, dispatch_and_combine),
-    *(windowed_attention, latent_attention),
+    *(windowed_attention, invariant_attention, latent_attention),
     *(attention, delta_rule, products, quantized_products, expert_gradients, rows_and_pages, fp8, between_hosts),
 ]

@@ -32,6 +32,7 @@ def paged_decode(
     gate: Tensor | None = None,
     window: int | None = None,
     sinks: Tensor | None = None,
+    invariant: bool = False,
     out: Tensor | None = None,
     lse: Tensor | None = None,
 ) -> Tensor:
@@ -42,13 +43,17 @@ def paged_decode(
 
     With `window`, a token sees only that many tokens, itself the last of them. `sinks` [heads] holds one further score
     for each head, which isn't scaled and has no value: it only adds to the softmax's sum, and so to `lse`.
+
+    With `invariant`, on one kind of device, a head's bits depend only on its query, its position, the keys and values
+    that it sees, and the options. They are the same from `paged_prefill`, in any batch and beside any other heads,
+    provided that the sequence's values are finite.
     """
     scale, out = _check_call(q, k_cache, v_cache, page_table, lengths, scale, gate, out, lse)
     check("lengths", lengths, (len(q),), INTEGERS)
-    sight = _checked_sight(q, window, sinks)
+    options = *_checked_sight(q, window, sinks), bool(invariant)
     if out.numel():
         table = as_int32(page_table).contiguous()
-        _paged_decode(q, k_cache, v_cache, table, as_int32(lengths), scale, gate, out, lse, *sight)
+        _paged_decode(q, k_cache, v_cache, table, as_int32(lengths), scale, gate, out, lse, *options)
     return out
 
 
@@ -64,6 +69,7 @@ def paged_prefill(
     gate: Tensor | None = None,
     window: int | None = None,
     sinks: Tensor | None = None,
+    invariant: bool = False,
     out: Tensor | None = None,
     lse: Tensor | None = None,
 ) -> Tensor:
@@ -73,10 +79,10 @@ def paged_prefill(
     """
     scale, out = _check_call(q, k_cache, v_cache, page_table, lengths, scale, gate, out, lse)
     check("starts", starts, (len(lengths) + 1,), INTEGERS)
-    sight = _checked_sight(q, window, sinks)
+    options = *_checked_sight(q, window, sinks), bool(invariant)
     if out.numel() and len(lengths):
         table = as_int32(page_table).contiguous()
-        _paged_prefill(q, k_cache, v_cache, table, as_int32(lengths), as_int32(starts), scale, gate, out, lse, *sight)
+        _paged_prefill(q, k_cache, v_cache, table, as_int32(lengths), as_int32(starts), scale, gate, out, lse, *options)
     return out
 
 

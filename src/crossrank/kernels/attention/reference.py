@@ -1,4 +1,7 @@
-"""The definitions. Everything is float32 until the output is rounded. A window of 0 is none."""
+"""The definitions. Everything is float32 until the output is rounded. A window of 0 is none.
+
+`invariant` only fixes the order of a kernel's sums, so it means nothing here.
+"""
 
 import torch
 from torch import Tensor
@@ -16,6 +19,7 @@ def paged_decode(
     lse: Tensor | None,
     window: int,
     sinks: Tensor | None,
+    invariant: bool = False,
 ) -> None:
     starts = torch.arange(len(q) + 1)
     paged_prefill(q, k_cache, v_cache, page_table, lengths, starts, scale, gate, out, lse, window, sinks)
@@ -34,6 +38,7 @@ def paged_prefill(
     lse: Tensor | None,
     window: int,
     sinks: Tensor | None,
+    invariant: bool = False,
 ) -> None:
     page_size, group_size = k_cache.shape[1], q.shape[1] // k_cache.shape[2]
     for pages, length, start, end in zip(

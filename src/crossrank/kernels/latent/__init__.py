@@ -26,17 +26,20 @@ def latent_decode(
     *,
     latent_size: int,
     scale: float,
+    invariant: bool = False,
     out: Tensor | None = None,
     lse: Tensor | None = None,
 ) -> Tensor:
     """Attention of one token a sequence: q [B, heads, L + R] gives each head's weighted sum of latents, [B, heads, L].
 
-    `scale` has no default, since a model's follows from its heads' size before absorption. `lse` is `paged_decode`'s.
+    `scale` has no default, since a model's follows from its heads' size before absorption. `invariant` and `lse` are
+    `paged_decode`'s.
     """
     out = _check_call(q, cache, page_table, lengths, latent_size, out, lse)
     check("lengths", lengths, (len(q),), INTEGERS)
     if out.numel():
-        _latent_decode(q, cache, as_int32(page_table).contiguous(), as_int32(lengths), float(scale), out, lse)
+        table = as_int32(page_table).contiguous()
+        _latent_decode(q, cache, table, as_int32(lengths), float(scale), out, lse, bool(invariant))
     return out
 
 
@@ -49,6 +52,7 @@ def latent_prefill(
     *,
     latent_size: int,
     scale: float,
+    invariant: bool = False,
     out: Tensor | None = None,
     lse: Tensor | None = None,
 ) -> Tensor:
@@ -57,7 +61,7 @@ def latent_prefill(
     check("starts", starts, (len(lengths) + 1,), INTEGERS)
     if out.numel() and len(lengths):
         table = as_int32(page_table).contiguous()
-        _latent_prefill(q, cache, table, as_int32(lengths), as_int32(starts), float(scale), out, lse)
+        _latent_prefill(q, cache, table, as_int32(lengths), as_int32(starts), float(scale), out, lse, bool(invariant))
     return out
 
 

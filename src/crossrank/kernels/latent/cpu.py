@@ -9,18 +9,19 @@ from crossrank.kernels.rotary.cpu import norm_and_rotate
 
 
 def latent_decode(
-    q: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, scale: float, out: Tensor, lse: Tensor | None
-) -> None:
-    keys = cache[:, :, None]
-    paged_decode(q, keys, keys[..., : out.shape[2]], page_table, lengths, scale, None, out, lse, 0, None)
+    q: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, scale: float, out: Tensor, lse: Tensor | None,
+    invariant: bool = False,
+) -> None:  # fmt: skip
+    keys, values = cache[:, :, None], cache[:, :, None, : out.shape[2]]
+    paged_decode(q, keys, values, page_table, lengths, scale, None, out, lse, 0, None, invariant)
 
 
 def latent_prefill(
     q: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, starts: Tensor, scale: float, out: Tensor,
-    lse: Tensor | None,
+    lse: Tensor | None, invariant: bool = False,
 ) -> None:  # fmt: skip
-    keys = cache[:, :, None]
-    paged_prefill(q, keys, keys[..., : out.shape[2]], page_table, lengths, starts, scale, None, out, lse, 0, None)
+    keys, values = cache[:, :, None], cache[:, :, None, : out.shape[2]]
+    paged_prefill(q, keys, values, page_table, lengths, starts, scale, None, out, lse, 0, None, invariant)
 
 
 def latent_rotary_and_cache(

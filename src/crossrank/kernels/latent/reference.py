@@ -8,14 +8,15 @@ from crossrank.kernels.rotary.reference import normed, rotated
 
 
 def latent_decode(
-    q: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, scale: float, out: Tensor, lse: Tensor | None
-) -> None:
+    q: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, scale: float, out: Tensor, lse: Tensor | None,
+    invariant: bool = False,
+) -> None:  # fmt: skip
     latent_prefill(q, cache, page_table, lengths, torch.arange(len(q) + 1), scale, out, lse)
 
 
 def latent_prefill(
     q: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, starts: Tensor, scale: float, out: Tensor,
-    lse: Tensor | None,
+    lse: Tensor | None, invariant: bool = False,
 ) -> None:  # fmt: skip
     keys = cache[:, :, None]
     paged_prefill(q, keys, keys[..., : out.shape[2]], page_table, lengths, starts, scale, None, out, lse, 0, None)

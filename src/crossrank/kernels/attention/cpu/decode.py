@@ -1,14 +1,17 @@
-"""Decode attention on the CPU. A context is cut into spans by its length alone, so threads change no bit."""
+"""Decode attention on the CPU. Threads share the spans of a context, which they never choose, so they change no bit.
+
+The default cuts a context into equal spans by its length. The invariant form takes prefill's splits and blocks, and
+adds a score's terms in prefill's order.
+"""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from crossrank.kernels.attention.cpu.blocks import KEYS_AT_ONCE, STEP, add_values, score_keys
+from crossrank.kernels.attention.cpu.blocks import KEYS_AT_ONCE, STEP, add_values, score_in_order, score_keys
 from crossrank.kernels.attention.cpu.shared import (
     LOG2_E,
-    LOWEST,
     Contexts,
     Heads,
     Outputs,
@@ -16,16 +19,31 @@ from crossrank.kernels.attention.cpu.shared import (
     finish_head,
     first_seen,
 )
+from crossrank.kernels.attention.cpu.softmax import (
+    BLOCK,
+    SHORTEST_SPLIT,
+    STATS,
+    fold,
+    make_empty,
+    raise_peaks,
+    split_end,
+)
 from crossrank.kernels.cpu import mixed
-from crossrank.kernels.cpu.paged import Cache
+from crossrank.kernels.cpu.paged import Cache, cached_head
 from crossrank.kernels.cpu.rows import Rows, Scratch, row_at, scratch_of, share
-from crossrank.numerics.pointers import clear, copy, float32s, floats, int32s, int64s, load_all, store_all
+from crossrank.numerics.pointers import clear, copy, float32s, floats, int32s, int64s, load_all, store_all, widen
 from crossrank.toolchain.cpu import simd, tape, threads
 from crossrank.toolchain.cpu.jit import jit
 from crossrank.toolchain.cpu.simd import LANES
 
 _MAX_SPANS, _MIN_SPAN = 16, 256
-_TABLE_BYTES = 8 * 2 * LANES
+_TABLE_BYTES = 8 * LANES
+
+
+class _Spans(NamedTuple):
+    states: int  # the address of [sequence][span][head][state]
+    most: int  # that a sequence can have
+    invariant: int
 
 
 def paged_decode(
@@ -40,16 +58,18 @@ def paged_decode(
     lse: Tensor | None,
     window: int,
     sinks: Tensor | None,
+    invariant: bool = False,
 ) -> None:
     contexts = checked_contexts(page_table, lengths, k_cache, window)
     (num_sequences, num_heads, _), heads = q.shape, Heads.of(q, v_cache, STEP)
     capacity = page_table.shape[1] * k_cache.shape[1]
     num_parts = threads.num_parts(q.numel() * min(window or capacity, capacity))
-    # A span leaves each head's values, then a vector of its peak and one of its totals.
-    spans = tape.scratch(
-        "attention spans", 4 * num_sequences * _MAX_SPANS * num_heads * (heads.value_pitch + 2 * LANES)
-    )
-    part_bytes = _TABLE_BYTES + 4 * (num_heads + heads.num_kv_heads) * (2 * heads.pitch + 3 * LANES)
+    most = _MAX_SPANS
+    if invariant:
+        most = min(_num_spans(0, capacity, 1), (window or capacity) // SHORTEST_SPLIT + 2)
+    num_bytes = 4 * num_sequences * most * num_heads * (heads.value_pitch + STATS)
+    spans = _Spans(tape.scratch("attention spans", num_bytes), most, int(invariant))
+    part_bytes = _TABLE_BYTES + 4 * (num_heads + heads.num_kv_heads) * (2 * heads.pitch + STATS + BLOCK)
     threads.run(
         _attend, num_parts, Rows.of(q), Cache.of(k_cache), Cache.of(v_cache), contexts, heads, spans,
         Scratch.of("attention", num_parts, part_bytes), scale * LOG2_E,
@@ -58,123 +78,156 @@ def paged_decode(
 
 
 @jit
-def _spans(length: int) -> tuple[int, int]:
-    """How many spans a context has, at least one, and their size."""
-    size = max((length + _MAX_SPANS * LANES - 1) // (_MAX_SPANS * LANES) * LANES, _MIN_SPAN)
-    return max((length + size - 1) // size, 1), size
+def _span_end(start: int, lowest: int, length: int, invariant: int) -> int:
+    size = max((length - lowest + _MAX_SPANS * LANES - 1) // (_MAX_SPANS * LANES) * LANES, _MIN_SPAN)
+    return min(split_end(start) if invariant else start + size, length)
+
+
+@jit
+def _num_spans(lowest: int, length: int, invariant: int) -> int:
+    """At least one."""
+    count, end = 1, _span_end(lowest, lowest, length, invariant)
+    while end < length:
+        count, end = count + 1, _span_end(end, lowest, length, invariant)
+    return count
 
 
 @jit
 def _attend(
     part: int, num_parts: int, q: Rows, k_cache: Cache, v_cache: Cache, contexts: Contexts, heads: Heads,
-    spans_ptr: int, scratch: Scratch, scale: float,
+    spans: _Spans, scratch: Scratch, scale: float,
 ) -> None:  # fmt: skip
     table_ptr, width, lengths_ptr, num_sequences, window = contexts
     num_kv_heads, group_size, size, pitch, value_size, value_pitch = heads
-    k_ptr, k_page, k_place, k_head, page_size = k_cache
-    v_ptr, _, v_place, v_head, _ = v_cache
-    num_heads, state_size, task = num_kv_heads * group_size, value_pitch + 2 * LANES, -1
+    num_heads, state_size, task = num_kv_heads * group_size, value_pitch + STATS, -1
     # Heads go in pairs, so an odd group has a spare row, which repeats its last head.
     group_rows = group_size + group_size % 2
     num_rows = num_kv_heads * group_rows
-    # A KV head's pairs share the prefetch of one run of memory: its own places, or its share of all the heads'.
-    k_run = k_head * LANES if k_head < k_place else k_head
-    v_run = v_head * KEYS_AT_ONCE if v_head < v_place else v_head
     step = (STEP + group_rows - 1) // group_rows
     offsets = int64s(scratch_of(scratch, part))
     queries = float32s(scratch_of(scratch, part) + _TABLE_BYTES)  # [row][pitch]
     states = queries + num_rows * pitch  # [row][state_size]
-    scores = states + num_rows * state_size  # [row][16]
+    scores = states + num_rows * state_size  # [vector of the block][row][16]
     for sequence in range(num_sequences):
         length, pages = int32s(lengths_ptr)[sequence], int32s(table_ptr) + sequence * width
-        lowest = first_seen(length - 1, window)
-        num_spans, span_size = _spans(length - lowest)
-        for span in range(num_spans):
-            task += 1
+        lowest = end = first_seen(length - 1, window)
+        for span in range(_num_spans(lowest, length, spans.invariant)):
+            task, start, end = task + 1, end, _span_end(end, lowest, length, spans.invariant)
             if task % num_parts != part:
                 continue
-            clear(queries, num_rows * (pitch + state_size))  # the states too
+            clear(queries, num_rows * pitch)
             for row in range(num_rows):
-                head = row // group_rows * group_size + min(row % group_rows, group_size - 1)
-                mixed.widen(queries + row * pitch, row_at(q, sequence, head), size)
-                store_all(states + row * state_size, value_pitch, simd.splat(LOWEST))
-            first, end = lowest + span * span_size, min(lowest + (span + 1) * span_size, length)
-            # The products with a block's keys prefetch its values, and those with its values the next block's keys.
-            for block in range(first, end, LANES):
-                _find_block(offsets, k_cache, v_cache, pages, page_size, block, end)
-                for j in range(0, LANES, KEYS_AT_ONCE):
-                    for kv_head in range(num_kv_heads):
-                        keys = floats(k_ptr) + kv_head * k_head
-                        ahead = floats(v_ptr) + (offsets[LANES + j] + kv_head * v_run)
-                        for row in range(kv_head * group_rows, (kv_head + 1) * group_rows, 2):
-                            pair = queries + row * pitch
-                            score_keys(scores + (row * LANES + j), pair, pitch, keys, offsets + j, size, ahead, step)
-                            ahead += KEYS_AT_ONCE * pitch // LANES * step
+                query = row_at(q, sequence, row // group_rows * group_size + min(row % group_rows, group_size - 1))
+                if spans.invariant:
+                    widen(queries + row * pitch, query, size)
+                else:
+                    mixed.widen(queries + row * pitch, query, size)
+                make_empty(states + row * state_size, value_pitch)
+
+            # Each vector of places prefetches the next to be read: a block's keys, its values, the next block's keys.
+            for block in range(start - start % BLOCK if spans.invariant else start, end, BLOCK):
+                first, last = block + max(start - block, 0) // LANES * LANES, min(block + BLOCK, end)
+                for place in range(first, last, LANES):
+                    _find_places(offsets, k_cache, pages, place, start, end)
+                    cache, following = (
+                        (k_cache, place + LANES) if place + LANES < last else (v_cache, max(first, start))
+                    )
+                    ahead, weights = _place_at(cache, pages, following), scores + (place - first) * num_rows
+                    if spans.invariant:
+                        for kv_head in range(num_kv_heads):
+                            keys = floats(k_cache.tagged) + kv_head * k_cache.head_stride
+                            run = ahead + kv_head * _run(cache, LANES)
+                            for row in range(kv_head * group_rows, (kv_head + 1) * group_rows, 2):
+                                pair = queries + row * pitch
+                                score_in_order(weights + row * LANES, pair, pitch, keys, offsets, size, run, step)
+                                run += pitch * step
+                        continue
+                    for j in range(0, LANES, KEYS_AT_ONCE):
+                        for kv_head in range(num_kv_heads):
+                            keys = floats(k_cache.tagged) + kv_head * k_cache.head_stride
+                            run = ahead + (j * cache.place_stride + kv_head * _run(cache, KEYS_AT_ONCE))
+                            for row in range(kv_head * group_rows, (kv_head + 1) * group_rows, 2):
+                                pair = queries + row * pitch
+                                score_keys(weights + (row * LANES + j), pair, pitch, keys, offsets + j, size, run, step)
+                                run += KEYS_AT_ONCE * pitch // LANES * step
                 for row in range(num_rows):
-                    _weigh(scores + row * LANES, end - block, scale, states + row * state_size, value_pitch)
-                column, place = divmod(min(block + LANES, length - 1), page_size)
-                for kv_head in range(num_kv_heads):
-                    values = floats(v_ptr) + kv_head * v_head
-                    ahead = floats(k_ptr) + (pages[column] * k_page + place * k_place + kv_head * k_run)
-                    for row in range(kv_head * group_rows, (kv_head + 1) * group_rows, 2):
-                        sums, weights = states + row * state_size, scores + row * LANES
-                        add_values(sums, state_size, weights, values, offsets + LANES, value_size, ahead, step)
-                        ahead += value_pitch * step
-            kept = float32s(spans_ptr) + (sequence * _MAX_SPANS + span) * num_heads * state_size
+                    state = states + row * state_size
+                    _weigh(scores + row * LANES, num_rows, start - first, last - first, scale, state, value_pitch)
+                for place in range(first, last, LANES):
+                    _find_places(offsets, v_cache, pages, place, start, end)
+                    cache = v_cache if place + LANES < last else k_cache
+                    ahead = _place_at(cache, pages, min(place + LANES, length - 1))
+                    for kv_head in range(num_kv_heads):
+                        values = floats(v_cache.tagged) + kv_head * v_cache.head_stride
+                        run = ahead + kv_head * _run(cache, LANES)
+                        for row in range(kv_head * group_rows, (kv_head + 1) * group_rows, 2):
+                            sums, weights = (
+                                states + row * state_size,
+                                scores + ((place - first) * num_rows + row * LANES),
+                            )
+                            add_values(sums, state_size, weights, values, offsets, value_size, run, step)
+                            run += value_pitch * step
+
+            kept = float32s(spans.states) + (sequence * spans.most + span) * num_heads * state_size
             for head in range(num_heads):
                 state = states + (head // group_size * group_rows + head % group_size) * state_size
-                mixed.put_in_order(state, floats(v_ptr), value_pitch)
+                mixed.put_in_order(state, floats(v_cache.tagged), value_pitch)
                 copy(kept + head * state_size, state, state_size)
 
 
 @jit(forceinline=True)
-def _weigh(scores: Any, count: int, scale: float, state: Any, pitch: int) -> None:
-    """Turn a head's first `count` scores into weights, and the others into 0. Few blocks raise the peak."""
-    scaled = simd.where(simd.lane_numbers() < count, load_all(scores, 0) * scale, -math.inf)
-    peak, totals = load_all(state, pitch), load_all(state, pitch + LANES)
-    largest = simd.largest(scaled)
-    if largest > state[pitch]:
-        decay, peak = simd.exp2_up_to_0(peak - largest), simd.splat(largest)
-        totals *= decay
-        store_all(state, pitch, peak)
-        for i in range(0, pitch, LANES):
-            store_all(state, i, load_all(state, i) * decay)
-    weights = simd.exp2_up_to_0(scaled - peak)
-    store_all(scores, 0, weights)
-    store_all(state, pitch + LANES, totals + weights)
+def _run(cache: Cache, num_places: int) -> int:
+    """A KV head's pairs share the prefetch of one run of memory: its own places, or its share of all the heads'."""
+    return cache.head_stride * num_places if cache.head_stride < cache.place_stride else cache.head_stride
+
+
+@jit(forceinline=True)
+def _place_at(cache: Cache, pages: Any, place: int) -> Any:
+    column, in_page = divmod(place, cache.page_size)
+    return cached_head(cache, pages[column], in_page, 0)
+
+
+@jit(forceinline=True)
+def _weigh(scores: Any, num_rows: int, passed: int, visible: int, scale: float, state: Any, pitch: int) -> None:
+    """Turn a head's scores from `passed` up to `visible` into weights, and the others in their vectors into 0."""
+    largest, totals = simd.splat(-math.inf), simd.splat(0.0)
+    for j in range(0, visible, LANES):
+        scaled = simd.where(simd.lane_numbers() < visible - j, load_all(scores, j * num_rows) * scale, -math.inf)
+        if j < passed:
+            scaled = simd.where(simd.lane_numbers() < passed - j, -math.inf, scaled)
+        store_all(scores, j * num_rows, scaled)
+        largest = simd.maximum(largest, scaled)
+    peak = raise_peaks(state, pitch, simd.splat(simd.largest(largest)))
+    for j in range(0, visible, LANES):
+        weights = simd.exp2_up_to_0(load_all(scores, j * num_rows) - peak)
+        store_all(scores, j * num_rows, weights)
+        totals += weights
+    store_all(state, pitch, load_all(state, pitch) + simd.total(totals))
 
 
 @jit
-def _find_block(offsets: Any, k_cache: Cache, v_cache: Cache, pages: Any, page_size: int, start: int, end: int) -> None:
-    """The offsets of 16 places' keys, then of their values. Places from `end` on repeat the last one."""
-    column, place = divmod(start, page_size)
-    if place + LANES <= page_size and start + LANES <= end:
-        key = pages[column] * k_cache.page_stride + place * k_cache.place_stride
-        value = pages[column] * v_cache.page_stride + place * v_cache.place_stride
+def _find_places(offsets: Any, cache: Cache, pages: Any, first: int, start: int, end: int) -> None:
+    """The offsets of 16 places from `first` on. Those before `start` or from `end` on repeat the nearest between."""
+    column, place = divmod(max(first, start), cache.page_size)
+    if place + LANES <= cache.page_size and start <= first and first + LANES <= end:
+        offset = pages[column] * cache.page_stride + place * cache.place_stride
         for j in range(LANES):
-            offsets[j], offsets[LANES + j] = key + j * k_cache.place_stride, value + j * v_cache.place_stride
+            offsets[j] = offset + j * cache.place_stride
         return
     for j in range(LANES):
-        offsets[j] = pages[column] * k_cache.page_stride + place * k_cache.place_stride
-        offsets[LANES + j] = pages[column] * v_cache.page_stride + place * v_cache.place_stride
-        if start + j + 1 < end:
-            column, place = (column, place + 1) if place + 1 < page_size else (column + 1, 0)
+        offsets[j] = pages[column] * cache.page_stride + place * cache.place_stride
+        if start <= first + j < end - 1:
+            column, place = (column, place + 1) if place + 1 < cache.page_size else (column + 1, 0)
 
 
 @jit
-def _join(part: int, num_parts: int, outputs: Outputs, contexts: Contexts, heads: Heads, spans_ptr: int) -> None:
+def _join(part: int, num_parts: int, outputs: Outputs, contexts: Contexts, heads: Heads, spans: _Spans) -> None:
     num_kv_heads, group_size, _, _, size, pitch = heads
-    num_heads, state_size = num_kv_heads * group_size, pitch + 2 * LANES
+    num_heads, state_size = num_kv_heads * group_size, pitch + STATS
     for index in range(*share(contexts.num_sequences * num_heads, part, num_parts)):
         sequence, head = index // num_heads, index % num_heads
-        first = float32s(spans_ptr) + (sequence * _MAX_SPANS * num_heads + head) * state_size
-        peak, totals = load_all(first, pitch), load_all(first, pitch + LANES)
+        state = float32s(spans.states) + (sequence * spans.most * num_heads + head) * state_size
         length = int32s(contexts.lengths)[sequence]
-        for span in range(1, _spans(length - first_seen(length - 1, contexts.window))[0]):
-            other = first + span * num_heads * state_size
-            old_peak, peak = peak, simd.maximum(peak, load_all(other, pitch))
-            decay, weight = simd.exp2_up_to_0(old_peak - peak), simd.exp2_up_to_0(load_all(other, pitch) - peak)
-            totals = totals * decay + load_all(other, pitch + LANES) * weight
-            for i in range(0, pitch, LANES):
-                store_all(first, i, load_all(first, i) * decay + load_all(other, i) * weight)
-        finish_head(outputs, sequence, head, size, first, simd.largest(peak), simd.total(totals))
+        for span in range(1, _num_spans(first_seen(length - 1, contexts.window), length, spans.invariant)):
+            fold(state, state + span * num_heads * state_size, pitch)
+        finish_head(outputs, sequence, head, size, state, state[pitch + LANES], state[pitch])

@@ -12,7 +12,6 @@ from crossrank.toolchain.cpu.jit import jit
 from crossrank.toolchain.cpu.simd import LANES
 
 LOG2_E = math.log2(math.e)  # it joins the scale, so that a weight is 2 ** (score - peak)
-LOWEST = -3.0e38  # the first peak: with -inf, score - peak would be NaN
 
 
 class Contexts(NamedTuple):
@@ -99,7 +98,8 @@ def finish_head(outputs: Outputs, token: int, head: int, size: int, values: Any,
         log_total = max(log_total, sink) + math.log1p(math.exp(-abs(log_total - sink)))
     out, gate = row_at(outs, token, head), row_at(gates, token, head)
     for i in range(0, size, LANES):
-        result = load_all(values, i) / divisor if total != 0 else simd.splat(0.0)
+        # Adding 0 drops a zero's sign, which masked values can change.
+        result = (load_all(values, i) + 0.0) / divisor if total != 0 else simd.splat(0.0)
         store(out, i, size, result * simd.sigmoid(load(gate, i, size)) if gates.tagged else result)
     if lses.tagged:
         row_at(lses, 0, token)[head] = log_total

@@ -6,13 +6,14 @@ import torch
 import triton
 import triton.language as tl
 
-from crossrank.kernels.attention.cuda.softmax import empty_softmax, store_result
-from crossrank.kernels.cuda import await_inputs, launch_options
+from crossrank.kernels.attention.cuda.softmax import empty_softmax, fold, store_result
+from crossrank.kernels.cuda import await_inputs, early_start, launch_options
 from crossrank.toolchain.cuda.jit import device_function
 
 # In places of the context. More parts than the merge takes at once pay only when they are long.
 _SHORTEST_PART, _LONG_PART = tl.constexpr(64), tl.constexpr(256)
 _MERGED_AT_ONCE = tl.constexpr(64)
+_LOADED_AT_ONCE = tl.constexpr(8)  # by the merge in order
 
 
 class Parts(NamedTuple):
@@ -21,12 +22,23 @@ class Parts(NamedTuple):
     spans: Any  # [sequences, 2]: the first part and the number of parts
 
     @staticmethod
-    def empty(q, block_d, most_places, budget):
-        """`budget` is the number of parts that fills the GPU."""
+    def empty(q, block_d, count):
         num_sequences, num_heads, _ = q.shape
-        count = min(budget + num_sequences - 1, num_sequences * (most_places // _SHORTEST_PART.value + 1))
         sums, stats = (q.new_empty((count, num_heads, width), dtype=torch.float32) for width in (block_d, 2))
         return Parts(sums, stats, q.new_empty((num_sequences, 2), dtype=torch.int32))
+
+
+def most_parts(num_sequences, most_places, budget):
+    """`budget` is the number of parts that fills the GPU."""
+    return min(budget + num_sequences - 1, num_sequences * (most_places // _SHORTEST_PART.value + 1))
+
+
+def merge_in_order(parts, outputs):
+    """Folds each sequence's parts one after another, as invariant prefill folds its splits."""
+    (num_sequences, num_heads, size), block_d = outputs.out.ptr.shape, parts.sums.shape[2]
+    _merge_in_order[(num_sequences * num_heads,)](
+        *parts, outputs, num_heads, size, block_d, num_warps=1, enable_fp_fusion=False, **early_start(parts.sums)
+    )
 
 
 def merge(parts, outputs, budget):
@@ -100,6 +112,27 @@ def store_part(parts, rows, mask, acc, peak, total):
     tl.store(parts.sums + rows[:, None] * acc.shape[1] + tl.arange(0, acc.shape[1])[None, :], acc, mask[:, None])
     tl.store(parts.stats + 2 * rows, peak, mask)
     tl.store(parts.stats + 2 * rows + 1, total, mask)
+
+
+@triton.jit
+def _merge_in_order(
+    parts_ptr, stats_ptr, spans_ptr, outputs, HEADS: tl.constexpr, D: tl.constexpr, PADDED_D: tl.constexpr
+):
+    sequence, head = tl.program_id(0).to(tl.int64) // HEADS, tl.program_id(0) % HEADS
+    dims, one = tl.arange(0, PADDED_D), tl.zeros([1], tl.int64)
+    await_inputs()
+    first_part, num_parts = tl.load(spans_ptr + 2 * sequence), tl.load(spans_ptr + 2 * sequence + 1)
+    state = empty_softmax(1, PADDED_D)
+    for first in range(0, num_parts, _LOADED_AT_ONCE):
+        loaded = ()
+        for i in tl.static_range(_LOADED_AT_ONCE):
+            row, used = (first_part + first + i).to(tl.int64) * HEADS + head, first + i < num_parts
+            sums = tl.load(parts_ptr + row * PADDED_D + dims[None, :], used, 0.0)
+            peak, total = tl.load(stats_ptr + 2 * row, used, -float("inf")), tl.load(stats_ptr + 2 * row + 1, used, 0.0)
+            loaded += ((sums, tl.broadcast_to(peak, [1]), tl.broadcast_to(total, [1])),)  # type: ignore[assignment]
+        for i in tl.static_range(_LOADED_AT_ONCE):
+            state = fold(state, loaded[i])
+    store_result(state[0], state[1], state[2], sequence + one, head + one, dims, one == 0, outputs, D)
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from crossrank.kernels.attention.cuda.softmax import (
     as_cache,
     attend,
     empty_softmax,
+    fold,
     pages_are_valid,
     store_result,
 )
@@ -23,17 +24,19 @@ from crossrank.toolchain.cuda.sizes import next_power_of_2
 _LONG_WINDOW = tl.constexpr(8)
 
 
-def paged_prefill(q, k_cache, v_cache, page_table, lengths, starts, scale, gate, out, lse, window, sinks):
+def paged_prefill(
+    q, k_cache, v_cache, page_table, lengths, starts, scale, gate, out, lse, window, sinks, invariant=False
+):
     num_tokens, num_heads, size = q.shape
     num_pages, page_size, num_kv_heads, _ = k_cache.shape
     block_d = max(16 if q.element_size() == 4 else 64, next_power_of_2(size))
-    tile = tiles.for_prefill(block_d, q.dtype, limits_of(q.device))
+    tile = (tiles.for_invariant_prefill if invariant else tiles.for_prefill)(block_d, q.dtype, limits_of(q.device))
     group = num_heads // num_kv_heads
     _prefill[(max_tiles(num_tokens * group, len(lengths), tile.rows) * num_kv_heads,)](
         Strided.of(q), as_cache(k_cache), as_cache(v_cache), page_table, lengths, starts,
         Outputs.of(gate, out, lse, sinks), num_tokens, len(lengths), page_table.shape[1], num_pages, scale * LOG2_E,
-        Form(num_kv_heads, group, size, page_size, tile.rows, tile.places, block_d, window),
-        num_warps=tile.num_warps, num_stages=tile.num_stages, enable_fp_fusion=True,
+        Form(num_kv_heads, group, size, page_size, tile.rows, tile.places, block_d, window, invariant),
+        num_warps=tile.num_warps, num_stages=tile.num_stages, enable_fp_fusion=not invariant,
     )  # fmt: skip
 
 
@@ -76,7 +79,9 @@ def _prefill(
     end = tl.where(valid, end, 0)
     seen_by_all = tl.maximum(tl.minimum(context + first_row // F.group + 1, end), 0) // F.block_n * F.block_n
     visible = tl.minimum(context + rows // F.group + 1, end)[:, None]
-    acc, peak, total = empty_softmax(F.block_m, F.block_d)
+    states = (empty_softmax(F.block_m, F.block_d),)
+    if F.invariant:
+        states = states[0], states[0]
     passed, first = (context + rows // F.group + 1 - F.window)[:, None], 0
     if F.window > 0:
         first = lowest // F.block_n * F.block_n
@@ -86,18 +91,16 @@ def _prefill(
         if F.window > 0:
             passed_by_some = tl.maximum(context + (first_row + F.block_m - 1) // F.group + 1 - F.window, 0)
             inner = tl.minimum(tl.cdiv(passed_by_some, F.block_n) * F.block_n, seen_by_all)
-            acc, peak, total = attend(
-                acc, peak, total, q, k_cache, v_cache, kv_head, table_ptr, first, inner, lowest, passed, visible, scale,
-                F, True,
-            )  # fmt: skip
+            states = attend(
+                states, q, k_cache, v_cache, kv_head, table_ptr, first, inner, lowest, passed, visible, scale, F, True
+            )
             first = inner
-        acc, peak, total = attend(
-            acc, peak, total, q, k_cache, v_cache, kv_head, table_ptr, first, seen_by_all, lowest, None, None, scale,
-            F, False,
-        )  # fmt: skip
-    acc, peak, total = attend(
-        acc, peak, total, q, k_cache, v_cache, kv_head, table_ptr, seen_by_all, end, lowest, passed, visible, scale,
-        F, True,
-    )  # fmt: skip
+        states = attend(
+            states, q, k_cache, v_cache, kv_head, table_ptr, first, seen_by_all, lowest, None, None, scale, F, False
+        )
+    states = attend(
+        states, q, k_cache, v_cache, kv_head, table_ptr, seen_by_all, end, lowest, passed, visible, scale, F, True
+    )
+    acc, peak, total = fold(states[1], states[0]) if F.invariant else states[0]
     total = tl.where(valid, total, float("nan"))
     store_result(acc, peak, total, tokens, heads, dims, rows < count * F.group, outputs, F.size)

@@ -1,10 +1,17 @@
-"""What decode and prefill share: an online softmax over a range of one sequence's pages. Scores are in base 2."""
+"""What decode and prefill share: an online softmax over a range of one sequence's pages. Scores are in base 2.
+
+A *state* is the rows' weighted sums, peaks and totals. The invariant form starts an empty one in each of the fixed
+`splits`, and folds them in order. Its kernels are launched without contraction, so they round as written here. A tile
+or a split that a row doesn't see changes none of that row's bits.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from crossrank.kernels.attention.cuda.splits import begins_a_later_split
+from crossrank.kernels.attention.cuda.sums import sum_in_pairs
 from crossrank.numerics.cuda import dot, narrow, widen
 from crossrank.toolchain.cuda.jit import Constants, Strided, device_function
 
@@ -21,7 +28,8 @@ class Form(Constants):
     block_m: int  # queries
     block_n: int  # places of the context
     block_d: int
-    window: int = 0
+    window: int
+    invariant: bool
 
 
 class Outputs(NamedTuple):
@@ -91,11 +99,12 @@ def load_tile(row_ptrs, live, SIZE: tl.constexpr, BLOCK: tl.constexpr, MASKED: t
 
 @device_function
 def attend(
-    acc, peak, total, q, k_cache, v_cache, kv_head, table_ptr, start, end, lowest, passed, visible, scale,
+    states, q, k_cache, v_cache, kv_head, table_ptr, start, end, lowest, passed, visible, scale,
     F: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Adds the places from `start`, a multiple of a tile, up to `end`.
 
+    `states` holds one state, or two for a walk across splits: the current split's, and the fold of those before it.
     If MASKED, a row sees those below `visible`. With a window it sees none below `passed`, and none is read below
     `lowest`.
     """
@@ -115,17 +124,37 @@ def attend(
             scores = tl.where(places[None, :] < visible, scores, -float("inf"))
             if F.window > 0:
                 scores = tl.where(places[None, :] >= passed, scores, -float("inf"))
-        acc, peak, total = add_tile(acc, peak, total, scores, v)
-    return acc, peak, total
+        if len(states) == 1:
+            states = (add_tile(states[0], scores, v, F.invariant),)
+        else:
+            state, folded = states
+            if begins_a_later_split(first):
+                state, folded = empty_softmax(F.block_m, F.block_d), fold(folded, state)
+            states = add_tile(state, scores, v, F.invariant), folded
+    return states
 
 
 @device_function
-def add_tile(acc, peak, total, scores, v):
+def add_tile(state, scores, v, INVARIANT: tl.constexpr):
+    acc, peak, total = state
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     weights = tl.exp2(scores - new_peak[:, None])
     decay = tl.exp2(peak - new_peak)
-    total = total * decay + tl.sum(weights, 1)
+    if INVARIANT:
+        total = tl.fma(total, decay, sum_in_pairs(weights))
+    else:
+        total = total * decay + tl.sum(weights, 1)
     return dot(narrow(weights, v.dtype), v, acc * decay[:, None]), new_peak, total
+
+
+@device_function
+def fold(state, later):
+    acc, peak, total = state
+    later_acc, later_peak, later_total = later
+    new_peak = tl.maximum(peak, later_peak)
+    decay, weight = tl.exp2(peak - new_peak), tl.exp2(later_peak - new_peak)
+    acc = tl.fma(later_acc, tl.broadcast_to(weight[:, None], acc.shape), acc * decay[:, None])
+    return acc, new_peak, tl.fma(later_total, weight, total * decay)
 
 
 @device_function
@@ -144,7 +173,7 @@ def store_result(acc, peak, total, tokens, heads, dims, mask, outputs, D: tl.con
         decay = tl.exp2(peak - new_peak)
         acc, peak, total = acc * decay[:, None], new_peak, total * decay + tl.exp2(sinks - new_peak)
     peak, total = tl.where(total == 0, -float("inf"), peak), tl.where(total == 0, 1.0, total)
-    result = acc * (1 / total)[:, None]
+    result = acc * (1 / total)[:, None] + 0.0  # which drops a zero's sign: masked values can change it
     if outputs.gate.ptr is not None:
         gate = tl.load(
             outputs.gate.ptr

@@ -1,4 +1,7 @@
-"""Tile sizes, measured on an H200. Cards with less shared memory get the nearest tiles that fit."""
+"""Tile sizes, measured on an H200. Cards with less shared memory get the nearest tiles that fit.
+
+Of all these numbers only `places` changes an invariant result, so invariant prefill takes decode's.
+"""
 
 from typing import NamedTuple
 
@@ -31,3 +34,11 @@ def for_prefill(block_d: int, dtype: torch.dtype, limits: Limits) -> Tiles:
     if block_d > 128:
         return Tiles(64, 32, 4, 2)
     return Tiles(128, 64, 8, 2 if block_d == 128 else 3)
+
+
+def for_invariant_prefill(block_d: int, dtype: torch.dtype, limits: Limits) -> Tiles:
+    """A program holds two sets of sums, for which 128 rows of 256 dimensions would leave no registers."""
+    tile = for_prefill(block_d, dtype, limits)
+    if block_d > 128 and dtype != torch.float32:
+        tile = Tiles(64, 32, 8, 3 if limits.has_large_shared_memory else 2)
+    return tile._replace(places=for_decode(block_d, dtype, limits).places)

@@ -1,13 +1,24 @@
 """A tile's rows are heads, or (token, head) pairs. They all share each tile of the cache, which is loaded once and
 serves as keys and as values. Latent and rotary key are separate tiles, so that neither is padded.
+
+The invariant form never splits a context: decode is a prefill of one token a sequence.
 """
 
 from dataclasses import dataclass
 
+import torch
 import triton
 import triton.language as tl
 
-from crossrank.kernels.attention.cuda.parts import Parts, find_part, merge, part_range, store_part, store_span
+from crossrank.kernels.attention.cuda.parts import (
+    Parts,
+    find_part,
+    merge,
+    most_parts,
+    part_range,
+    store_part,
+    store_span,
+)
 from crossrank.kernels.attention.cuda.softmax import (
     LOG2_E,
     Outputs,
@@ -39,21 +50,26 @@ class _Form(Constants):
     block_n: int  # places of the context
     block_l: int
     block_r: int
+    invariant: bool
 
 
-def _form(cache, out, tile):
+def _form(cache, out, tile, invariant=False):
     (_, num_heads, latent_size), (_, page_size, width) = out.shape, cache.shape
     sizes = latent_size, width - latent_size
     blocks = (max(16 if cache.element_size() == 4 else 64, next_power_of_2(size)) for size in sizes)
-    return _Form(num_heads, *sizes, page_size, tile.rows, tile.places, *blocks)
+    return _Form(num_heads, *sizes, page_size, tile.rows, tile.places, *blocks, invariant)
 
 
-def latent_decode(q, cache, page_table, lengths, scale, out, lse):
+def latent_decode(q, cache, page_table, lengths, scale, out, lse, invariant=False):
+    if invariant:
+        starts = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
+        latent_prefill(q, cache, page_table, lengths, starts, scale, out, lse, invariant)
+        return
     limits = limits_of(q.device)
     tile = tiles.for_decode(q.shape[1], q.dtype, limits)
     form, num_head_tiles = _form(cache, out, tile), cdiv(q.shape[1], tile.rows)
     budget = max(1, tile.resident * limits.multiprocessors // num_head_tiles)
-    parts = Parts.empty(q, form.block_l, page_table.shape[1] * form.page, budget)
+    parts = Parts.empty(q, form.block_l, most_parts(len(q), page_table.shape[1] * form.page, budget))
     _latent_parts[(len(parts.sums) * num_head_tiles,)](
         Strided.of(q), as_cache(cache), page_table, lengths, parts, len(q), page_table.shape[1], len(cache), budget,
         scale * LOG2_E, form, num_warps=tile.num_warps, num_stages=tile.num_stages, **launch_options(q),
@@ -61,12 +77,12 @@ def latent_decode(q, cache, page_table, lengths, scale, out, lse):
     merge(parts, Outputs.of(None, out, lse, None), budget)
 
 
-def latent_prefill(q, cache, page_table, lengths, starts, scale, out, lse):
+def latent_prefill(q, cache, page_table, lengths, starts, scale, out, lse, invariant=False):
     tile = tiles.for_prefill(q.dtype, limits_of(q.device))
     _latent_prefill[(max_tiles(len(q) * q.shape[1], len(lengths), tile.rows),)](
         Strided.of(q), as_cache(cache), page_table, lengths, starts, Outputs.of(None, out, lse, None),
-        len(q), len(lengths), page_table.shape[1], len(cache), scale * LOG2_E, _form(cache, out, tile),
-        num_warps=tile.num_warps, num_stages=tile.num_stages, enable_fp_fusion=True,
+        len(q), len(lengths), page_table.shape[1], len(cache), scale * LOG2_E, _form(cache, out, tile, invariant),
+        num_warps=tile.num_warps, num_stages=tile.num_stages, enable_fp_fusion=not invariant,
     )  # fmt: skip
 
 
@@ -83,7 +99,7 @@ def _attend(q_ptrs, q_live, cache, table_ptr, start, end, visible, scale, F: tl.
     A row sees those below `visible`. Beside a score's 1088 multiply-adds its mask is free, so there is one loop.
     """
     q_latent, q_rotary = _load_halves(q_ptrs, q_live, F)
-    acc, peak, total = empty_softmax(F.block_m, F.block_l)
+    state = empty_softmax(F.block_m, F.block_l)
     # Page numbers are read a step early, so that the tile loads depend on no load of their own step and pipeline.
     pages = load_pages(table_ptr, start, end, F.page, F.block_n)
     for first in range(start, end, F.block_n):
@@ -92,10 +108,8 @@ def _attend(q_ptrs, q_live, cache, table_ptr, start, end, visible, scale, F: tl.
         pages = load_pages(table_ptr, first + F.block_n, end, F.page, F.block_n)
         scores = dot(q_rotary, tl.trans(key), tl.full([q_rotary.shape[0], F.block_n], 0, tl.float32))
         scores = dot(q_latent, tl.trans(latent), scores) * scale
-        acc, peak, total = add_tile(
-            acc, peak, total, tl.where(places[None, :] < visible, scores, -float("inf")), latent
-        )
-    return acc, peak, total
+        state = add_tile(state, tl.where(places[None, :] < visible, scores, -float("inf")), latent, F.invariant)
+    return state
 
 
 @triton.jit(do_not_specialize=["table_ptr", "lengths_ptr", "num_sequences", "table_width", "num_pages", "budget"])

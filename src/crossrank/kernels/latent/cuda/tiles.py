@@ -1,4 +1,7 @@
-"""Tile sizes for rows of 512 + 64. In 16 bits 32 places take 36 KiB, and so do 32 queries."""
+"""Tile sizes for rows of 512 + 64. In 16 bits 32 places take 36 KiB, and so do 32 queries.
+
+Invariant decode takes the tiles of prefill, whose `places` must never depend on the heads or the batch.
+"""
 
 import torch
 

@@ -1,11 +1,16 @@
-"""A token's first program writes its row of the cache, and each further one rotates a block of its queries."""
+"""A token's first program writes its row of the cache, and each further one rotates a block of its queries.
+
+The rows' alignment, which follows the number of heads, changes the layouts. So the norm adds in a fixed order, and
+nothing is contracted.
+"""
 
 from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
-from crossrank.kernels.cuda import await_inputs, launch_options
+from crossrank.kernels.attention.cuda.sums import sum_in_pairs
+from crossrank.kernels.cuda import await_inputs, early_start
 from crossrank.kernels.rotary.cuda import load_angles, load_pairs, store_rotated
 from crossrank.numerics.cuda import narrow, widen
 from crossrank.toolchain.cuda.jit import Constants, Strided
@@ -32,7 +37,8 @@ def latent_rotary_and_cache(positions, q, kv, cos_sin, cache, locations, weight,
     _latent_write[(num_tokens, 1 + cdiv(num_heads, _HEADS_A_PROGRAM))](
         positions, Strided.of(q), Strided.of(out), kv, kv.stride(0), cos_sin, cos_sin.stride(0), len(cos_sin),
         Strided.of(cache), locations, num_pages * page_size, weight, eps,
-        _Form(num_heads, len(weight), size // 2, neox, page_size, *blocks), num_warps=1, **launch_options(q),
+        _Form(num_heads, len(weight), size // 2, neox, page_size, *blocks),
+        num_warps=1, enable_fp_fusion=False, **early_start(q),
     )  # fmt: skip
 
 
@@ -54,7 +60,7 @@ def _latent_write(
         latent = widen(tl.load(src + dims, dims < F.latent, 0.0))
         weight = widen(tl.load(weight_ptr + dims, dims < F.latent, 0.0))
         key_first, key_second = load_pairs(src + F.latent, one == 0, F.half, F.neox, F.block_half)
-        latent = latent * tl.rsqrt(tl.sum(latent * latent, 1, keep_dims=True) / F.latent + eps) * weight
+        latent = latent * tl.rsqrt(sum_in_pairs(latent * latent)[:, None] / F.latent + eps) * weight
         tl.store(dst + dims, narrow(latent, cache.ptr.dtype.element_ty), kept & (dims < F.latent))
         store_rotated(dst + F.latent, kept, key_first, key_second, cos, sin, F.half, F.neox)
     else:
