@@ -98,12 +98,10 @@ def _attend(
     spans: _Spans, scratch: Scratch, scale: float,
 ) -> None:  # fmt: skip
     table_ptr, width, lengths_ptr, num_sequences, window = contexts
-    num_kv_heads, group_size, size, pitch, value_size, value_pitch = heads
+    num_kv_heads, group_size, size, pitch, _, value_pitch = heads
     num_heads, state_size, task = num_kv_heads * group_size, value_pitch + STATS, -1
-    # Heads go in pairs, so an odd group has a spare row, which repeats its last head.
-    group_rows = group_size + group_size % 2
+    group_rows = _paired(heads)[0]
     num_rows = num_kv_heads * group_rows
-    step = (STEP + group_rows - 1) // group_rows
     offsets = int64s(scratch_of(scratch, part))
     queries = float32s(scratch_of(scratch, part) + _TABLE_BYTES)  # [row][pitch]
     states = queries + num_rows * pitch  # [row][state_size]
@@ -129,44 +127,22 @@ def _attend(
                 first, last = block + max(start - block, 0) // LANES * LANES, min(block + BLOCK, end)
                 for place in range(first, last, LANES):
                     _find_places(offsets, k_cache, pages, place, start, end)
-                    cache, following = (
-                        (k_cache, place + LANES) if place + LANES < last else (v_cache, max(first, start))
-                    )
-                    ahead, weights = _place_at(cache, pages, following), scores + (place - first) * num_rows
+                    cache, following = k_cache, place + LANES
+                    if following >= last:
+                        cache, following = v_cache, max(first, start)
+                    ahead, weights = _from_place(cache, pages, following), scores + (place - first) * num_rows
                     if spans.invariant:
-                        for kv_head in range(num_kv_heads):
-                            keys = floats(k_cache.tagged) + kv_head * k_cache.head_stride
-                            run = ahead + kv_head * _run(cache, LANES)
-                            for row in range(kv_head * group_rows, (kv_head + 1) * group_rows, 2):
-                                pair = queries + row * pitch
-                                score_in_order(weights + row * LANES, pair, pitch, keys, offsets, size, run, step)
-                                run += pitch * step
-                        continue
-                    for j in range(0, LANES, KEYS_AT_ONCE):
-                        for kv_head in range(num_kv_heads):
-                            keys = floats(k_cache.tagged) + kv_head * k_cache.head_stride
-                            run = ahead + (j * cache.place_stride + kv_head * _run(cache, KEYS_AT_ONCE))
-                            for row in range(kv_head * group_rows, (kv_head + 1) * group_rows, 2):
-                                pair = queries + row * pitch
-                                score_keys(weights + (row * LANES + j), pair, pitch, keys, offsets + j, size, run, step)
-                                run += KEYS_AT_ONCE * pitch // LANES * step
+                        _score_in_order(weights, queries, k_cache, offsets, ahead, heads)
+                    else:
+                        _score_by_fours(weights, queries, k_cache, offsets, ahead, heads)
                 for row in range(num_rows):
                     state = states + row * state_size
                     _weigh(scores + row * LANES, num_rows, start - first, last - first, scale, state, value_pitch)
                 for place in range(first, last, LANES):
                     _find_places(offsets, v_cache, pages, place, start, end)
                     cache = v_cache if place + LANES < last else k_cache
-                    ahead = _place_at(cache, pages, min(place + LANES, length - 1))
-                    for kv_head in range(num_kv_heads):
-                        values = floats(v_cache.tagged) + kv_head * v_cache.head_stride
-                        run = ahead + kv_head * _run(cache, LANES)
-                        for row in range(kv_head * group_rows, (kv_head + 1) * group_rows, 2):
-                            sums, weights = (
-                                states + row * state_size,
-                                scores + ((place - first) * num_rows + row * LANES),
-                            )
-                            add_values(sums, state_size, weights, values, offsets, value_size, run, step)
-                            run += value_pitch * step
+                    ahead = _from_place(cache, pages, min(place + LANES, length - 1))
+                    _add_values(states, scores + (place - first) * num_rows, v_cache, offsets, ahead, heads)
 
             kept = float32s(spans.states) + (sequence * spans.most + span) * num_heads * state_size
             for head in range(num_heads):
@@ -176,15 +152,55 @@ def _attend(
 
 
 @jit(forceinline=True)
-def _run(cache: Cache, num_places: int) -> int:
-    """A KV head's pairs share the prefetch of one run of memory: its own places, or its share of all the heads'."""
-    return cache.head_stride * num_places if cache.head_stride < cache.place_stride else cache.head_stride
+def _paired(heads: Heads) -> tuple[int, int]:
+    """A KV head's rows, and a pair's `ahead_step`. An odd group has a spare row, which repeats its last head."""
+    group_rows = heads.group_size + heads.group_size % 2
+    return group_rows, (STEP + group_rows - 1) // group_rows
 
 
 @jit(forceinline=True)
-def _place_at(cache: Cache, pages: Any, place: int) -> Any:
+def _from_place(cache: Cache, pages: Any, place: int) -> tuple[Any, int, int]:
+    """What to prefetch: a place's pointer, and the strides from place to place and from head to head."""
     column, in_page = divmod(place, cache.page_size)
-    return cached_head(cache, pages[column], in_page, 0)
+    return cached_head(cache, pages[column], in_page, 0), cache.place_stride, cache.head_stride
+
+
+@jit(forceinline=True)
+def _run(ahead: Any, first: int, num_places: int, kv_head: int) -> Any:
+    """A KV head's pairs share the prefetch of one run of memory: its own places, or its share of all the heads'."""
+    start, place_stride, head_stride = ahead
+    return start + (first * place_stride + kv_head * head_stride * (num_places if head_stride < place_stride else 1))
+
+
+@jit
+def _score_by_fours(scores: Any, queries: Any, cache: Cache, offsets: Any, ahead: Any, heads: Heads) -> None:
+    (group_rows, step), size, pitch = _paired(heads), heads.size, heads.pitch
+    for j in range(0, LANES, KEYS_AT_ONCE):
+        for kv_head in range(heads.num_kv_heads):
+            keys, run = floats(cache.tagged) + kv_head * cache.head_stride, _run(ahead, j, KEYS_AT_ONCE, kv_head)
+            for row in range(kv_head * group_rows, (kv_head + 1) * group_rows, 2):
+                score_keys(scores + (row * LANES + j), queries + row * pitch, pitch, keys, offsets + j, size, run, step)
+                run += KEYS_AT_ONCE * pitch // LANES * step
+
+
+@jit
+def _score_in_order(scores: Any, queries: Any, cache: Cache, offsets: Any, ahead: Any, heads: Heads) -> None:
+    (group_rows, step), size, pitch = _paired(heads), heads.size, heads.pitch
+    for kv_head in range(heads.num_kv_heads):
+        keys, run = floats(cache.tagged) + kv_head * cache.head_stride, _run(ahead, 0, LANES, kv_head)
+        for row in range(kv_head * group_rows, (kv_head + 1) * group_rows, 2):
+            score_in_order(scores + row * LANES, queries + row * pitch, pitch, keys, offsets, size, run, step)
+            run += pitch * step
+
+
+@jit
+def _add_values(states: Any, weights: Any, cache: Cache, offsets: Any, ahead: Any, heads: Heads) -> None:
+    (group_rows, step), size, state_size = _paired(heads), heads.value_size, heads.value_pitch + STATS
+    for kv_head in range(heads.num_kv_heads):
+        values, run = floats(cache.tagged) + kv_head * cache.head_stride, _run(ahead, 0, LANES, kv_head)
+        for row in range(kv_head * group_rows, (kv_head + 1) * group_rows, 2):
+            add_values(states + row * state_size, state_size, weights + row * LANES, values, offsets, size, run, step)
+            run += heads.value_pitch * step
 
 
 @jit(forceinline=True)

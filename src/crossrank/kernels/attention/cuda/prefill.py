@@ -79,9 +79,8 @@ def _prefill(
     end = tl.where(valid, end, 0)
     seen_by_all = tl.maximum(tl.minimum(context + first_row // F.group + 1, end), 0) // F.block_n * F.block_n
     visible = tl.minimum(context + rows // F.group + 1, end)[:, None]
-    states = (empty_softmax(F.block_m, F.block_d),)
-    if F.invariant:
-        states = states[0], states[0]
+    empty = empty_softmax(F.block_m, F.block_d)
+    states = (empty, empty) if F.invariant else (empty,)
     passed, first = (context + rows // F.group + 1 - F.window)[:, None], 0
     if F.window > 0:
         first = lowest // F.block_n * F.block_n
