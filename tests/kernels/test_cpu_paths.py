@@ -14,6 +14,7 @@ from support.tensors import assert_rounded
 
 from crossrank import kernels
 from crossrank.kernels.attention import reference as attention
+from crossrank.kernels.gating import SWIGLU
 from crossrank.kernels.grouped.reference import grouped_matmul
 from crossrank.toolchain.cpu import tape, threads
 
@@ -92,7 +93,7 @@ def test_products_at_every_edge_of_a_tile(set_threads, dtype, depth, swiglu):
     for width in range(1, 36):
         weight = (torch.randn(len(sizes), width * (1 + swiglu), depth) * 0.2).to(dtype)
         exact = torch.empty(len(x), width)
-        grouped_matmul(x, weight, sizes, None, None, swiglu, exact)
+        grouped_matmul(x, weight, sizes, None, None, None, SWIGLU * swiglu, False, exact)
         out = kernels.grouped_matmul(
             x, weight, sizes, swiglu=swiglu, out=torch.full_like(exact, torch.nan, dtype=dtype)
         )
@@ -168,6 +169,7 @@ def test_the_kernels_pass_on_older_processors(name, features):
     here = Path(__file__)
     files = [here.parents[1] / "toolchain/test_simd.py", here]
     files += [here.with_name(f"test_{each}.py") for each in ("attention", "dense", "experts", "grouped", "norm")]
+    files += [here.with_name(f"test_{each}.py") for each in ("weight", "invariant_products", "invariant_attention")]
     environment = {**os.environ, "NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     subprocess.run(
         [sys.executable, "-m", "pytest", "-qx", "-k", "numba or simd or every_edge", *files],

@@ -149,6 +149,8 @@ def products():
             kernels.linear(x, weight[0], out_dtype=torch.float32)
             kernels.grouped_matmul(x, weight, sizes)
             kernels.grouped_matmul(x.to(FP8), weight, sizes, scales=torch.empty(num_rows, 16), swiglu=True)
+    for num_rows, width in (1, 128), (1, 4096), (64, 128), (64, 2048), (64, 4096), (512, 4096), (8192, 4096):
+        kernels.linear(torch.empty(num_rows, 2048, dtype=BF16), torch.empty(width, 2048, dtype=BF16), invariant=True)
 
 
 def quantized_products():

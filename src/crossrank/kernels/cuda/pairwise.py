@@ -1,4 +1,4 @@
-"""A sum whose order is written down.
+"""Sums whose order is written down.
 
 `tl.sum` adds in the order of its operand's layout, which Triton picks from the tile's shape, the warps, and the
 alignment of pointers and strides. A sum of two has no order, so a tree of those gives the same bits in any layout.
@@ -27,6 +27,21 @@ def pairwise_sum(x):
         else:
             x = tl.sum(pairs, 2)
     return x
+
+
+@device_function
+def sum_in_pairs(x):
+    """The sums [rows] of a product's result, by another tree.
+
+    Halves are added down to 8 columns and neighbours after that, so the terms stay in their threads longest.
+    """
+    ROWS: tl.constexpr = x.shape[0]
+    for _ in tl.static_range(_num_levels(x.shape[1])):
+        if x.shape[1] > 8:
+            x = tl.sum(tl.reshape(x, [ROWS, 2, x.shape[1] // 2]), 1)
+        else:
+            x = tl.sum(tl.reshape(x, [ROWS, x.shape[1] // 2, 2]), 2)
+    return tl.sum(x, 1)
 
 
 @triton.constexpr_function

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from crossrank.kernels.attention.cuda.splits import begins_a_later_split
-from crossrank.kernels.attention.cuda.sums import sum_in_pairs
+from crossrank.kernels.cuda.pairwise import sum_in_pairs
 from crossrank.numerics.cuda import dot, narrow, widen
 from crossrank.toolchain.cuda.jit import Constants, Strided, device_function
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from crossrank.kernels.attention.cuda.sums import sum_in_pairs
 from crossrank.kernels.cuda import await_inputs, early_start
+from crossrank.kernels.cuda.pairwise import sum_in_pairs
 from crossrank.kernels.rotary.cuda import load_angles, load_pairs, store_rotated
 from crossrank.numerics.cuda import narrow, widen
 from crossrank.toolchain.cuda.jit import Constants, Strided
