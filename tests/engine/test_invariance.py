@@ -49,7 +49,8 @@ def run(group, folder, requests, scored, settings, hosts, num_threads, replays):
         def keep_logits(step):
             forward = compute(step)
             for chunk, row in zip([c for c in step.shares[server].chunks if c.samples], forward.logits, strict=True):
-                logits[chunk.request.job.params.seed, chunk.stop] = row.cpu().clone()
+                if (seed := chunk.request.job.params.seed) is not None:
+                    logits[seed, chunk.stop] = row.cpu().clone()
             return forward
 
         runner.forward = keep_logits
