@@ -18,7 +18,15 @@ from crossrank.collectives import (
 )
 from crossrank.engine import LLM, SamplingParams
 from crossrank.ep import ExpertParallel, ExpertParallelMoE
-from crossrank.errors import Error, MismatchError, NoTransportError, PeerLostError, RoutingError, StallError
+from crossrank.errors import (
+    Error,
+    MismatchError,
+    NoTransportError,
+    PeerLostError,
+    RegroupError,
+    RoutingError,
+    StallError,
+)
 from crossrank.fused import all_gather_matmul, all_reduce_rms_norm, matmul_all_reduce, matmul_reduce_scatter
 from crossrank.launch.pool import launch
 from crossrank.numerics.fp8 import decode_fp8, encode_fp8
@@ -38,6 +46,7 @@ __all__ = [
     "MismatchError",
     "NoTransportError",
     "PeerLostError",
+    "RegroupError",
     "RoutingError",
     "SamplingParams",
     "StallError",

@@ -50,6 +50,10 @@ class NoTransportError(Error):
     """Two ranks have no way left to reach each other."""
 
 
+class RegroupError(Error):
+    """This rank can't go on: the others have left it out, or too few of them are in reach."""
+
+
 class RoutingError(Error):
     """A dispatch named an expert that doesn't exist, or overfilled one."""
 

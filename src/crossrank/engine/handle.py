@@ -98,7 +98,7 @@ class Handle:
         with self._lock:
             if self.done():
                 return
-            self._num_cached = update.num_cached
+            self._num_cached = self._num_cached if self._tokens else update.num_cached
             self._prompt_logprobs += [Logprob(*score) for score in update.prompt_scores]
             self._logprobs += [Logprob(*score) for score in update.scores]
             self._tokens += update.tokens
@@ -185,6 +185,11 @@ def watching(handle: Handle, watcher: Callable[[], object]) -> Iterator[None]:
 def prompt_logprobs_so_far(handle: Handle) -> list[Logprob | None]:
     """They are all there before the first piece."""
     return handle._prompt_logprobs
+
+
+def unfinished_job(handle: Handle) -> Job:
+    """The job that goes on where the handle's tokens end."""
+    return handle._job._replace(delivered=tuple(handle._tokens))
 
 
 def deliver(handle: Handle, news: Update | BaseException) -> None:

@@ -61,6 +61,7 @@ class LLM:
     Products with such weights may round 16-bit activations to 8 bits, unless `quantize_activations` is false.
 
     If `invariant`, a request's logits have the same bits in any batch, and on any number of ranks in either mode.
+    With `survive`, the loss of a rank only pauses the requests, while the others share out the model again.
 
     Any thread may call `generate`, `stream` or `submit` at any time, and all their requests share the steps.
     """
@@ -86,7 +87,12 @@ class LLM:
         quantize: str | None = None,
         quantize_activations: bool = True,
         invariant: bool = False,
+        survive: bool = False,
     ) -> None:
+        if not isinstance(survive, bool):
+            raise TypeError(f"survive must be True or False, not {survive!r}")
+        if survive and group is not None:
+            raise ValueError("survive is for ranks that the LLM starts; after an error of your own group, regroup it")
         size = ranks if group is None else group.size
         limits = Limits(max_batch, prefill_chunk, cache_tokens, prefix_cache)
         checkpoint = open_checkpoint(name_or_folder, revision, group)
@@ -94,7 +100,7 @@ class LLM:
         setup.check_weights()
         _ = setup.eos_ids  # a damaged tokenizer shows before any rank starts
         with show_progress("loading the weights", setup.weight_bytes, "B", progress) as on_bytes:
-            ranks_ = OwnRanks(size, device, mps, timeout) if group is None else GroupRanks(group)
+            ranks_ = OwnRanks(size, device, mps, timeout, survive) if group is None else GroupRanks(group)
             with contextlib.ExitStack() as undo:
                 undo.callback(ranks_.close)
                 self.internals = Internals(Client(ranks_, setup, limits, on_bytes))

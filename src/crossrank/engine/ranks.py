@@ -11,14 +11,15 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from crossrank.engine import rank_loop
+from crossrank.engine import rank_loop, survival
 from crossrank.engine.core import Core
 from crossrank.engine.exchange import exchange
-from crossrank.engine.rank_loop import Add, Call, Cancel, Loaded, News, Report
+from crossrank.engine.rank_loop import Add, Call, Cancel, Loaded, News, Report, Resume
 from crossrank.engine.setup import Limits, Setup
 from crossrank.errors import Error
 from crossrank.launch.pool import RankPool
 from crossrank.launch.supervisor import GRACE_SECONDS
+from crossrank.runtime import logs
 from crossrank.runtime.connect import launchers
 from crossrank.runtime.devices import DeviceLike
 from crossrank.runtime.group import Group
@@ -29,6 +30,8 @@ OnBytes = Callable[[int], None] | None
 class Listener(Protocol):
     def on_report(self, report: Report) -> None: ...
 
+    def on_reload(self, resume: Resume, num_ranks: int, loaded: Loaded) -> None: ...
+
     def on_refusal(self, ids: list[int], error: BaseException) -> None: ...
 
     def on_failure(self, error: BaseException) -> None: ...
@@ -37,9 +40,10 @@ class Listener(Protocol):
 class OwnRanks:
     """New processes, one a rank, which step by themselves. One thread sends to them, and another listens."""
 
-    def __init__(self, size: int, device: DeviceLike, mps: bool, timeout: float) -> None:
+    def __init__(self, size: int, device: DeviceLike, mps: bool, timeout: float, survives: bool) -> None:
         launchers.warn_if_several("LLM", "for one model across them, pass group=crossrank.init()")
         self._pool = RankPool(size, device=device, mps=mps, timeout=timeout)
+        self.survives, self._round = survives, 0
         self._outbox = queue.SimpleQueue[list[News]]()
         self._answers = deque[Future[Any]]()
         self._receiver: threading.Thread | None = None
@@ -49,7 +53,9 @@ class OwnRanks:
         on_event = (lambda rank, done: on_bytes(done)) if on_bytes else None
         loaded = self._pool.run(rank_loop.load, setup, limits, on_bytes is not None, on_event=on_event)[0]
         self._listener = listener
-        self._receiver = threading.Thread(target=self._receive_all, name="crossrank-receiver", daemon=True)
+        self._receiver = threading.Thread(
+            target=self._receive_all, args=(setup, limits), name="crossrank-receiver", daemon=True
+        )
         self._receiver.start()
         return loaded
 
@@ -99,20 +105,27 @@ class OwnRanks:
                     self._listener.on_failure(error)
                 return self._pool.abort()
 
-    def _receive_all(self) -> None:
+    def _receive_all(self, setup: Setup, limits: Limits) -> None:
         sender = threading.Thread(target=self._send_all, name="crossrank-sender", daemon=True)
         failure: BaseException = ValueError("the ranks have been ended")
 
-        def on_event(rank: int, event: Any) -> None:
-            if event is None:  # the loop has begun, so what is posted can't be taken for a request to the pool
+        def on_event(rank: int, message: tuple[int, Any]) -> None:
+            round, event = message
+            if event is None and sender.ident is None:  # all ranks have the pool's request, so posts come after it
                 sender.start()
-            elif isinstance(event, Report):
+            elif isinstance(event, survival.Reloaded):
+                if round > self._round:
+                    self._resume(round, event)
+            elif isinstance(event, Report) and round == self._round:
                 self._listener.on_report(event)
-            else:
+            elif event and round == self._round:
                 self._answers.popleft().set_result(*event)
 
         try:
-            self._pool.run(rank_loop.serve, on_event=on_event)
+            if self.survives:
+                self._pool.outlast(survival.serve, setup, limits, on_event=on_event)
+            else:
+                self._pool.run(rank_loop.serve, on_event=on_event)
         except BaseException as error:
             self._listener.on_failure(failure := error)
         finally:
@@ -122,9 +135,19 @@ class OwnRanks:
             while self._answers:
                 self._answers.popleft().set_exception(failure)
 
+    def _resume(self, round: int, event: survival.Reloaded) -> None:
+        logs.warning("%s; the model goes on with %d of its %d ranks", event.cause, event.num_ranks, self._pool.size)
+        with self._calling:
+            self._round = round
+            while self._answers:
+                self._answers.popleft().set_exception(event.cause)
+            self._listener.on_reload(Resume(round), event.num_ranks, event.loaded)
+
 
 class GroupRanks:
     """This process is one of the ranks, and all of them make the same calls. Whoever waits for a request steps."""
+
+    survives = False
 
     def __init__(self, group: Group) -> None:
         self._group, self._outbox, self._lock = group, deque[list[News]](), threading.RLock()

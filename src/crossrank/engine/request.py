@@ -25,6 +25,7 @@ class Job(NamedTuple):
     seed: tuple[int, int] = (0, 0)  # the second tells apart the samples that share one seed
     grammar: Grammar | None = None
     live: bool = False  # whether someone waits for each token, or only for the last
+    delivered: tuple[int, ...] = ()  # new tokens that the caller had before a rank was lost
 
 
 class Update(NamedTuple):
@@ -63,6 +64,9 @@ class Request:
     def __post_init__(self) -> None:
         self.tokens = list(self.job.prompt)
         self.max_fed = len(self.tokens) + max(self.job.max_new_tokens - 1, 0)
+        if self.job.delivered:  # the prompt's scores came with the first of them
+            self.num_scored, self.num_reported = len(self.tokens), len(self.job.delivered)
+            self.tokens += self.job.delivered
 
     def take_update(self) -> Update:
         tokens = self.tokens[len(self.job.prompt) + self.num_reported :]

@@ -1,5 +1,6 @@
 """What to load and how, checked in the calling process before any rank starts."""
 
+import copy
 import functools
 import os
 from collections.abc import Callable
@@ -102,6 +103,13 @@ class Setup:
             ]
             if self._reader:  # only the tensors tell which layers are quantised
                 self.weight_bytes = sizes[0]
+
+    def on_ranks(self, num_ranks: int) -> "Setup":
+        """The same model for another number of ranks, if that divides it."""
+        other = copy.copy(self)
+        other.num_ranks, shard = num_ranks, Shard(self.parallel, 0, num_ranks)
+        other.weight_bytes = self._build(shard, _META, self.random_weights or not self._reader)[1].num_bytes
+        return other
 
     def outline(self) -> tuple[Decoder, Weights]:
         """The whole model without data, and what counted its size."""

@@ -28,3 +28,8 @@ class Stats(NamedTuple):
     num_used_pages: int = 0  # by running requests, so without those that are only kept for their prefix
     num_pages: int = 0
     num_preemptions: int = 0
+
+    def following(self, earlier: "Stats") -> "Stats":
+        """With the counts of a core that this one has replaced."""
+        usage = Usage(*map(operator.add, self.usage, earlier.usage))
+        return self._replace(usage=usage, num_preemptions=self.num_preemptions + earlier.num_preemptions)

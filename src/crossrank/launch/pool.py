@@ -22,7 +22,7 @@ from crossrank.errors import Error, PeerLostError, StallError
 from crossrank.launch import mps as mps_service
 from crossrank.launch import pool_rank, supervisor
 from crossrank.launch.supervisor import GRACE_SECONDS
-from crossrank.runtime import devices
+from crossrank.runtime import devices, logs
 from crossrank.runtime.connect.mesh import SET_UP
 from crossrank.runtime.group import check_settings
 from crossrank.runtime.health import failures
@@ -36,6 +36,7 @@ _START = (
     "import json, os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); job = json.loads(sys.argv.pop()); "
     "sys.path[:] = job['path']; from crossrank.launch.pool_rank import main; main(job); os._exit(0)"
 )
+_LOOK_SECONDS = 0.2
 
 _pools: "weakref.WeakSet[RankPool]" = weakref.WeakSet()
 
@@ -47,16 +48,18 @@ def launch(
     device: devices.DeviceLike = None,
     mps: bool = False,
     timeout: float = 600.0,
+    survive: bool = False,
 ) -> list[Result]:
     """Call `fn(group, *args)` in `world_size` new processes, and return their results in rank order.
 
-    If a rank raises or dies, the others are ended and the first cause is raised here, with the rank's traceback.
+    If a rank raises or dies, the others are ended and the first cause is raised here, with the rank's traceback. With
+    `survive` they go on, and may `regroup`: that rank's entry is then its exception, which is raised only if all fail.
     `mps=True` lets ranks that share a GPU run at once. `timeout` bounds each wait for a peer, in seconds.
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {type(fn).__name__}")
     with RankPool(world_size, device=device, mps=mps, timeout=timeout) as pool:
-        return pool.run(fn, *args)
+        return pool.outlast(fn, *args) if survive else pool.run(fn, *args)
 
 
 class RankPool:
@@ -82,6 +85,7 @@ class RankPool:
         self._channels = [ours for ours, _ in pipes]
         for channel in self._channels:
             _limit_transfers(channel, timeout)
+        self._lost: dict[int, BaseException] | None = None  # during `outlast`
         self._lifeline, line = socket.socketpair()
         self._exits = supervisor.ExitCodes(self._lifeline)
         job = {"path": [os.fspath(entry) for entry in sys.path], "device": str(self.device), "timeout": timeout}
@@ -110,6 +114,21 @@ class RankPool:
         results, errors = self.attempt(fn, *args, on_event=on_event)
         self._raise_first((results, errors))
         return [results[rank] for rank in range(self.size)]
+
+    def outlast(self, fn: Callable[..., Any], *args: Any, on_event: EventHandler | None = None) -> list[Any]:
+        """As `run`, but a rank's failure ends no other, and takes the place of its result. This is the last run."""
+        if self.closed:
+            raise ValueError("the ranks have been ended")
+        lost = self._lost = dict[int, BaseException]()
+        try:
+            self._write_to_all(cloudpickle.dumps((fn, args)))
+            results = self._collect_survivors(lost, on_event)
+        except BaseException:
+            self._end()
+            raise
+        if not results:  # the last failure is the one that the ranks didn't get over
+            raise max(reversed(lost.values()), key=lambda error: not isinstance(error, PeerLostError | StallError))
+        return [results[rank] if rank in results else lost[rank] for rank in range(self.size)]
 
     def attempt(
         self, fn: Callable[..., Any], *args: Any, on_event: EventHandler | None = None, grace: float = GRACE_SECONDS
@@ -156,7 +175,10 @@ class RankPool:
             try:
                 channel.send_bytes(message)
             except BlockingIOError:
-                raise self._stalled([rank]) from None
+                if self._lost is None:
+                    raise self._stalled([rank]) from None
+                self._lost.setdefault(rank, self._stalled([rank]))
+                _hang_up(channel)  # half a message is of no use to it
             except OSError:
                 pass  # `_collect` names a rank that has died
 
@@ -212,6 +234,39 @@ class RankPool:
             self._end()
         return results, errors
 
+    def _collect_survivors(self, lost: dict[int, BaseException], on_event: EventHandler | None) -> dict[int, Any]:
+        """Once only ranks that were left out or are stopped remain, they get a moment to say what became of them."""
+        results: dict[int, Any] = {}
+        members, deadline = set(range(self.size)), None
+        while busy := {c: r for r, c in enumerate(self._channels) if r not in results and r not in lost}:
+            stopped = {r for r, since in self._exits.stopped.items() if time.monotonic() > since + self._timeout}
+            if members.intersection(busy.values()) - stopped:
+                deadline = None
+            elif time.monotonic() > (deadline := deadline or time.monotonic() + GRACE_SECONDS):
+                for rank in busy.values():
+                    left_out = StallError([rank], f"rank {rank} was left out of the group, and hasn't returned")
+                    lost[rank] = self._stalled([rank]) if rank in members else left_out
+                break
+            ready = wait([*busy, self._lifeline], _LOOK_SECONDS)
+            ended = self._lifeline in ready and not self._exits.read(0)
+            for channel, rank in busy.items():
+                if channel in ready or ended or rank in self._exits.codes:
+                    try:
+                        kind, value = self._receive(rank)
+                    except StallError as error:
+                        kind, value = "error", error
+                    if kind == "event" and on_event:
+                        on_event(rank, value)
+                    elif kind == "members":
+                        members.intersection_update(value)
+                    elif kind == "result":
+                        results[rank] = value
+                    elif kind == "error":
+                        lost.setdefault(rank, _public(value))
+                        _hang_up(channel)
+                        logs.warning("rank %d is lost: %s: %s", rank, type(lost[rank]).__name__, lost[rank])
+        return results
+
     def _receive(self, rank: int) -> tuple[str, Any]:
         try:
             if self._channels[rank].poll():
@@ -230,11 +285,20 @@ class RankPool:
         """A group's error is often the consequence of a death or of another exception."""
         errors = list(outcome[1].values())
         for error in sorted(errors, key=lambda error: isinstance(error, Error) and not isinstance(error, _Died)):
-            raise PeerLostError(error.rank, str(error)) if isinstance(error, _Died) else error
+            raise _public(error)
 
 
 class _Died(PeerLostError):
     pass
+
+
+def _public(error: BaseException) -> BaseException:
+    return PeerLostError(error.rank, str(error)) if isinstance(error, _Died) else error
+
+
+def _hang_up(channel: Connection) -> None:
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(channel.fileno())) as same:
+        same.shutdown(socket.SHUT_RDWR)
 
 
 def _limit_transfers(channel: Connection, seconds: float) -> None:

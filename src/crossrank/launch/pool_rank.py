@@ -17,7 +17,7 @@ from crossrank.errors import Error
 from crossrank.launch import supervisor
 from crossrank.runtime import devices
 from crossrank.runtime.connect import launchers
-from crossrank.runtime.group import close_all, form
+from crossrank.runtime.group import close_all, form, latest
 from crossrank.runtime.health import lifeline
 from crossrank.toolchain import target
 
@@ -30,11 +30,11 @@ def emit(value: Any) -> None:
     _launcher.send_bytes(cloudpickle.dumps(("event", value)))
 
 
-def has_post() -> bool:
-    """Whether a value from the pool's `post` has come."""
+def has_post(seconds: float = 0.0) -> bool:
+    """Whether a value from the pool's `post` has come, or comes within `seconds`."""
     assert _launcher is not None
     (poll := select.poll()).register(_launcher, select.POLLIN)
-    return bool(poll.poll(0))
+    return bool(poll.poll(seconds * 1000))
 
 
 def take_post() -> Any:
@@ -87,6 +87,9 @@ def _serve(launcher: Connection, rank: int, size: int, device: torch.device, tim
         while request := report(result):
             function, arguments = cloudpickle.loads(request)
             result = function(group, *arguments)
+            if group.internals.successor:
+                group = latest(group)
+                launcher.send_bytes(cloudpickle.dumps(("members", group.internals.membership.ranks)))
             if not (group.internals.health.closed or group.internals.health.raised):
                 group.synchronize()
             lifeline.flush_output()
@@ -96,7 +99,7 @@ def _serve(launcher: Connection, rank: int, size: int, device: torch.device, tim
             launcher.send_bytes(_pack_exception(error, rank))
         finally:
             if group:
-                group.internals.health.interrupt(f"its program, by {type(error).__name__}")
+                latest(group).internals.health.interrupt(f"its program, by {type(error).__name__}")
     finally:
         with contextlib.suppress(Error):  # nobody is left to tell
             close_all()

@@ -20,8 +20,11 @@ from crossrank.runtime.resources import cores
 _INTERRUPT_SECONDS = 0.3  # for ranks that the terminal has interrupted too
 
 
-def run(command: Sequence[str], size: int, mps: bool) -> dict[int, int]:
-    """The ranks' exit codes, negative for a signal, in the order of their ends. After a failure the rest are ended."""
+def run(command: Sequence[str], size: int, mps: bool, survive: bool = False) -> dict[int, int]:
+    """The ranks' exit codes, negative for a signal, in the order of their ends.
+
+    After a failure the rest are ended, unless they are to `survive` it.
+    """
     check_settings(size, 1)
     if mps:
         mps_service.check_available()
@@ -33,7 +36,7 @@ def run(command: Sequence[str], size: int, mps: bool) -> dict[int, int]:
         theirs.close()
         try:
             _store = rendezvous.serve_store_on(listener, 600)
-            while len(exits.codes) < size and not any(exits.codes.values()) and exits.read(None):
+            while len(exits.codes) < size and (survive or not any(exits.codes.values())) and exits.read(None):
                 pass
             exits.await_all(size, GRACE_SECONDS)
         except KeyboardInterrupt:

@@ -18,8 +18,10 @@ from crossrank.runtime import devices
 from crossrank.runtime.connect import places
 from crossrank.runtime.connect.control import Control
 from crossrank.runtime.connect.mesh import Rendezvous
+from crossrank.runtime.health import failures
 from crossrank.runtime.health.status import MAX_RANKS
 from crossrank.runtime.internals import CLOSED_MEANWHILE, Internals
+from crossrank.runtime.membership import Membership
 
 LONGEST_TIMEOUT = 1e6
 
@@ -28,7 +30,7 @@ _inherited: list["Group"] = []  # kept, so that a forked child frees nothing of 
 
 
 class Group:
-    """Made by `launch`, `init`, `Group.from_process_group` or `Group.split`.
+    """Made by `launch`, `init`, `Group.from_process_group`, `Group.split` or `Group.regroup`.
 
     Calls from several threads are made one at a time, in the order of their arrival.
     """
@@ -36,6 +38,7 @@ class Group:
     rank: int
     size: int
     device: torch.device
+    previous_ranks: list[int] | None  # after `regroup`, each rank's number in the group before
     internals: Internals  # for crossrank's own layers; not public
 
     def __init__(self) -> None:
@@ -81,6 +84,32 @@ class Group:
         mine = [None if color is None else operator.index(color), 0 if key is None else operator.index(key)]
         return self.internals.turn.run(_split, self, mine)
 
+    def regroup(self, *, timeout: float | None = None) -> "Group":
+        """After a `crossrank.Error`, on every rank that can: close this group, and return one of the ranks that are left.
+
+        They keep their order. A rank that doesn't come within `timeout`, by default the group's, is left out, and gets
+        a `RegroupError`. So do ranks that don't outnumber those that may be running out of their reach.
+        """
+        internals, control = self.internals, self.internals.control
+        check_settings(self.size, patience := control.timeout if timeout is None else timeout)
+        if internals.is_in_call or devices.is_capturing(self.device):
+            raise ValueError("regroup() can't be called by a signal handler during a call, or in a CUDA graph's capture")
+        if open_groups.pop(internals.handle, None) is None:
+            raise ValueError("the group has been closed or regrouped, or belongs to the parent of this fork")
+        internals.health.abort(failures.interrupted(self.rank, "its calls, by regroup()"))
+
+        def close() -> None:
+            with contextlib.suppress(Error):
+                internals.close()
+
+        def form_next(ranks: list[int], rendezvous: Rendezvous) -> Group:
+            job_ranks = [control.job_ranks[rank] for rank in ranks]
+            fresh = Control(ranks.index(self.rank), len(ranks), control.timeout, job_ranks)
+            return _form(fresh, self.device, rendezvous, internals.membership, ranks)
+
+        group = internals.successor = internals.membership.regroup(internals.health.error(), patience, close, form_next)
+        return group
+
     def check(self) -> None:
         """Raise the group's error, if it has one, without waiting for queued work."""
         self.internals.health.check()
@@ -122,9 +151,23 @@ def form(
 ) -> Group:
     """Collective: the group of the ranks that `rendezvous` gathers from. A subgroup's errors show its `job_ranks`."""
     check_settings(size, timeout)
+    control = Control(rank, size, timeout, job_ranks)
+    return _form(control, device, rendezvous, Membership(control), None)
+
+
+def latest(group: Group) -> Group:
+    """What has become of a group that may have regrouped."""
+    while group.internals.successor:
+        group = group.internals.successor
+    return group
+
+
+def _form(
+    control: Control, device: torch.device, rendezvous: Rendezvous, membership: Membership, previous: list[int] | None
+) -> Group:
     group = Group.__new__(Group)
-    group.rank, group.size, group.device = rank, size, device
-    group.internals = Internals(Control(rank, size, timeout, job_ranks), device, rendezvous)
+    group.rank, group.size, group.device, group.previous_ranks = control.rank, control.size, device, previous
+    group.internals = Internals(control, device, rendezvous, membership)
     open_groups[group.internals.handle] = group
     return group
 

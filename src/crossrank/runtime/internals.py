@@ -17,6 +17,7 @@ from crossrank.runtime.connect.control import Control
 from crossrank.runtime.connect.topology import Card, Topology, host_identity
 from crossrank.runtime.health import status
 from crossrank.runtime.island import Island
+from crossrank.runtime.membership import Membership
 from crossrank.runtime.memory.heap import NoRoomError, Region
 from crossrank.runtime.network.link import Network
 from crossrank.runtime.turns import Turn
@@ -30,15 +31,19 @@ _handles = itertools.count()
 class Internals:
     """Whatever makes a call of the group's runs in its `turn`. The methods here leave that to their callers."""
 
-    def __init__(self, control: Control, device: torch.device, rendezvous: mesh.Rendezvous) -> None:
+    def __init__(
+        self, control: Control, device: torch.device, rendezvous: mesh.Rendezvous, membership: Membership
+    ) -> None:
         """Collective."""
         rank, size = control.rank, control.size
         self.rank, self.size, self.device, self.control = rank, size, device, control
-        logs.configure(rank)
-        card = Card.of_this_process(device)
+        self.membership = membership
+        self.successor: Any = None  # the Group that `regroup` has made of this one
         self.network: Network | None = None  # None where all ranks are on one island
         with contextlib.ExitStack() as undo:
-            undo.callback(self.control.close)
+            undo.callback(membership.release, control)
+            logs.configure(rank)
+            card = Card.of_this_process(device)
             try:
                 mesh.connect(self.control, rendezvous, host_identity())
                 self.topology = Topology(self.control, card)

@@ -50,6 +50,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         stats = self._client.stats
         yield GaugeMetricFamily("crossrank_healthy", "Whether the ranks can serve", self._client.failure is None)
+        yield GaugeMetricFamily("crossrank_ranks", "Ranks that the model runs on", self._client.num_ranks)
         yield GaugeMetricFamily("crossrank_requests_running", "Sequences in the batch", stats.num_running)
         yield GaugeMetricFamily("crossrank_requests_waiting", "Sequences that wait for room", stats.num_waiting)
         yield GaugeMetricFamily("crossrank_cache_pages", "Pages of the cache", stats.num_pages)

@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from crossrank.errors import Error
@@ -38,6 +38,7 @@ class Control:
         self._unread: dict[int, bytes] = collections.defaultdict(bytes)
         self._ended: set[int] = set()
         self._faults: dict[int, str] = {}  # why a connection broke, if not because its peer left
+        self._reset: set[int] = set()  # over TCP, where it may mean that the peer has only forgotten the connection
         self._announced = False
         self._num_reads, self._turn = 0, threading.Condition()
         self._reading, self._writing = threading.Lock(), threading.RLock()  # a signal handler may close the group
@@ -61,10 +62,17 @@ class Control:
         """As far as has been read."""
         return peer in self._ended
 
+    def can_reach(self, peer: int) -> bool:
+        return peer not in self._ended and peer not in self._faults
+
+    def has_hung_up(self, peer: int) -> bool:
+        """Whether it has left, and all that it ever sent has been read."""
+        return peer in self._ended and peer not in self._faults and peer not in self._reset
+
     def send(self, peer: int, value: Any, *, channel: str = "", descriptor: int | None = None) -> None:
         """A peer that has left is noticed by the next `receive`."""
         line = json.dumps([channel, value]).encode() + b"\n"
-        if (connection := self.sockets.get(peer)) is None:
+        if (connection := self.sockets.get(peer)) is None or peer in self._faults:  # which may have cut a line short
             return
         try:
             with self._writing:
@@ -73,7 +81,7 @@ class Control:
                 if sent < len(line):
                     connection.sendall(line[sent:], flags)
         except OSError as error:
-            self._note(peer, error)
+            self._note(peer, connection, error)
 
     def receive(self, peers: Iterable[int], call: str, *, channel: str = "", spins: bool = False) -> dict[int, Any]:
         """The next message from each of `peers`. A caller that has a core to itself and is in a hurry `spins` first."""
@@ -163,6 +171,13 @@ class Control:
         if self._bell is not None:
             os.eventfd_write(self._bell, 1)
 
+    def narrow(self, peers: Collection[int], channel: str) -> None:
+        """Hang up on all but `peers`, and forget all but one channel. No other thread may be reading."""
+        for peer in self.sockets.keys() - peers:
+            self.sockets.pop(peer).close()
+        self._messages = {key: queue for key, queue in self._messages.items() if key[0] in peers and key[1] == channel}
+        self._close_descriptors()
+
     def close(self) -> None:
         for connection in self.sockets.values():
             with contextlib.suppress(OSError):
@@ -172,16 +187,18 @@ class Control:
         if locked:
             self._reading.release()
 
-    def _note(self, peer: int, error: OSError) -> None:
+    def _note(self, peer: int, connection: socket.socket, error: OSError) -> None:
         if not isinstance(error, ConnectionError):  # which is how a process's end may show
             self._faults[peer] = error.strerror or str(error)
+        elif not isinstance(error, BrokenPipeError) and connection.family != socket.AF_UNIX:
+            self._reset.add(peer)
 
     def _read_from(self, peer: int) -> None:
         try:
             data, extras, _, _ = self.sockets[peer].recvmsg(1 << 16, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC)
         except OSError as error:
             data, extras = b"", []
-            self._note(peer, error)
+            self._note(peer, self.sockets[peer], error)
         for _, _, packed in extras:
             self._descriptors[peer].extend(array.array("i", packed))
         *lines, self._unread[peer] = (self._unread[peer] + data).split(b"\n")
@@ -199,6 +216,9 @@ class Control:
             os.close(bell)
         while self.sockets:
             self.sockets.popitem()[1].close()
+        self._close_descriptors()
+
+    def _close_descriptors(self) -> None:
         for descriptors in self._descriptors.values():
             while descriptors:
                 os.close(descriptors.pop())
