@@ -1,9 +1,13 @@
 """Ranks that a test may kill or stop. They are forks of one warm process, so they start in milliseconds."""
 
+import contextlib
+import gc
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from pathlib import Path
@@ -22,6 +26,14 @@ from support.backends import CPU
 def attempt(backend, size, function, *args):
     """The results and the exceptions of `function(group, *args)`, by rank. No rank may outlive the pool."""
     return in_nursery(_attempt, backend, size, ranks.send_by_value(function), args)
+
+
+def outlast(backend, size, function, *args, signals=()):
+    """Each rank's result or exception, where none ends the others.
+
+    `signals` are (seconds, rank, signal), counted from the first `pool_rank.emit`.
+    """
+    return in_nursery(_outlast, backend, size, ranks.send_by_value(function), args, signals)
 
 
 def in_nursery(function, *args):
@@ -53,6 +65,13 @@ def is_alive(pid):
         return False
 
 
+def held():
+    """This process's descriptors, threads and mappings of shared memory."""
+    gc.collect()
+    maps = Path("/proc/self/maps").read_text()
+    return len(os.listdir("/proc/self/fd")), threading.active_count(), maps.count("memfd:crossrank")
+
+
 def assert_all_end(pids, seconds=15):
     deadline = time.monotonic() + seconds
     while alive := list(filter(is_alive, pids)):
@@ -82,15 +101,41 @@ def _command(words, env):
         return status, output.read()
 
 
-def _attempt(backend, size, function, args):
+@contextlib.contextmanager
+def _forked(backend, size):
     if backend.name == "triton":
         import crossrank.collectives.cuda  # noqa: F401
     target.triton_on_cpu = backend.interpreted
     try:
         with RankPool(size, device=backend.device, timeout=ranks.TIMEOUT, fork=True) as pool:
             pids = pool.run(lambda group: (os.getpid(), os.getppid()))
-            outcome = pool.attempt(function, *args, grace=ranks.TIMEOUT)
+            yield pool, [pid for pid, _ in pids]
     finally:
         target.triton_on_cpu = False
     assert_all_end({pid for pair in pids for pid in pair}, 0)
-    return outcome
+
+
+def _attempt(backend, size, function, args):
+    with _forked(backend, size) as (pool, _):
+        return pool.attempt(function, *args, grace=ranks.TIMEOUT)
+
+
+def _outlast(backend, size, function, args, signals):
+    begun, ended = threading.Event(), threading.Event()
+
+    def send_all(handles):
+        begun.wait()
+        start = time.monotonic()
+        for seconds, rank, number in sorted(signals):
+            ended.wait(start + seconds - time.monotonic())
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(handles[rank], number)
+        for handle in handles:
+            os.close(handle)
+
+    with _forked(backend, size) as (pool, pids):
+        (sender := threading.Thread(target=send_all, args=([*map(os.pidfd_open, pids if signals else ())],))).start()
+        try:
+            return pool.outlast(function, *args, on_event=lambda rank, event: begun.set())
+        finally:
+            begun.set(), ended.set(), sender.join()

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 import io
 import os
 import platform
@@ -178,9 +177,7 @@ def test_a_process_that_is_no_rank_of_the_job_gets_nothing_from_the_local_socket
 
 
 def held(device):
-    gc.collect()
-    maps = Path("/proc/self/maps").read_text()
-    counts = len(os.listdir("/proc/self/fd")), threading.active_count(), maps.count("memfd:crossrank")
+    counts = disposable.held()
     resident, virtual = (int(pages) << 12 for pages in Path("/proc/self/statm").read_text().split()[1::-1])
     return counts, resident, virtual, torch.cuda.memory_allocated() if device.type == "cuda" else 0
 

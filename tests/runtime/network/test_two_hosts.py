@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -128,6 +129,29 @@ def cut_the_link(world, hosts, when):
 @pytest.mark.parametrize("when", ["between calls", "while data moves"])
 def test_every_rank_raises_within_the_timeout_when_the_link_goes_down(hosts, when):
     assert succeed(cut_the_link, hosts, when) == [1, 1, 0, 0]
+
+
+def regroup_across_a_cut(world, hosts, dead):
+    group = join(world, hosts, timeout=3)
+    world.internals.control.gather(None, "the set-up")
+    if group.rank == 3:
+        ip("-n", hosts[1], "link", "set", "wire", "down")
+    world.internals.control.gather(None, "the cut")
+    world.close()
+    if group.rank in dead:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(cr.Error):
+        cr.all_reduce(torch.ones(1), group)
+    with group.regroup() as group:
+        return group.previous_ranks, cr.all_reduce(torch.ones(1), group).item()
+
+
+@pytest.mark.fault
+@pytest.mark.parametrize("dead", [(), (3,)], ids=["all run", "one has died"])
+def test_only_one_side_of_a_split_goes_on(hosts, dead):
+    outcomes = disposable.outlast(CPU, 4, regroup_across_a_cut, hosts, dead)
+    assert outcomes[:2] == [([0, 1], 2)] * 2
+    assert isinstance(outcomes[2], cr.RegroupError) and "can't go on without ranks 0" in str(outcomes[2])
 
 
 @pytest.mark.slow
