@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo quick test test-all test-newest check-pins lint
+.PHONY: demo quick test test-all test-newest check-pins lint proofs
 
 demo: .venv/models.installed
 	$(BIN)/crossrank generate ibm-granite/granite-3.1-1b-a400m-instruct --ranks 2 \
@@ -35,6 +35,10 @@ lint: .venv/lint.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/check_structure.py
+
+# Needs Spin and gcc, but no Python packages.
+proofs:
+	$(PYTHON) scripts/check_proofs.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
