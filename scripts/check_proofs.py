@@ -2,8 +2,10 @@
 
 A model's variants are the macros that its #if lines, or those of a file that it includes, test. One named BROKEN_...
 must end in a failed assertion or a deadlock. One named CASE_... sets other bounds, and must hold like the model itself.
+So must one named LONG_..., which is searched only with --long.
 """
 
+import argparse
 import re
 import shutil
 import subprocess
@@ -13,7 +15,7 @@ import time
 from pathlib import Path
 
 PROOFS = Path(__file__).parents[1] / "proofs"
-MEMORY_MB, DEPTH, SECONDS = 2048, 100_000, 60
+MEMORY_MB, DEPTH, SECONDS = 3000, 100_000, 600
 TRUNCATED = re.compile(r"max search depth too small|reached -DMEMLIM bound|out of memory|Search not completed")
 # Spin reports an index out of bounds as an assertion too, but that is a fault of the model.
 CAUGHT = re.compile(r"^pan:\d+: (assertion violated(?!.*invalid array index)|invalid end state)", re.MULTILINE)
@@ -23,11 +25,11 @@ class Failure(Exception):
     pass
 
 
-def variants(model: Path) -> list[str]:
+def variants(model: Path, kinds: list[str]) -> list[str]:
     text = model.read_text()
     text += "".join((model.parent / name).read_text() for name in re.findall(r'#\s*include "(.+)"', text))
     conditions = " ".join(re.findall(r"^\s*#\s*(?:el)?if.*", text, re.MULTILINE))
-    return [name for kind in ("CASE", "BROKEN") for name in sorted(set(re.findall(rf"\b{kind}_\w+", conditions)))]
+    return [name for kind in kinds for name in sorted(set(re.findall(rf"\b{kind}_\w+", conditions)))]
 
 
 def run(folder: Path, *command: str) -> str:
@@ -70,15 +72,19 @@ def check(model: Path, variant: str | None, folder: Path) -> str:
     return f"{explored}  holds"
 
 
-def main(names: list[str]) -> str | None:
+def main() -> str | None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", type=Path)
+    parser.add_argument("--long", action="store_true", help="also search the wider bounds, which takes minutes")
+    options = parser.parse_args()
     if missing := [tool for tool in ("spin", "gcc") if not shutil.which(tool)]:
         return f"the proofs need {' and '.join(missing)}; on Debian or Ubuntu: apt-get install {' '.join(missing)}"
-    models = [Path(name).resolve() for name in names] or sorted(PROOFS.glob("*.pml"))
+    models = [model.resolve() for model in options.models] or sorted(PROOFS.glob("*.pml"))
     if not models or not all(model.is_file() for model in models):
         return f"expected .pml files, but didn't find {[str(m) for m in models if not m.is_file()] or PROOFS}"
     failed = []
     for model in models:
-        found = variants(model)
+        found = variants(model, ["CASE", "LONG", "BROKEN"] if options.long else ["CASE", "BROKEN"])
         if not any(name.startswith("BROKEN_") for name in found):
             failed.append(f"{model.stem}, which has no BROKEN_ variant")
         for variant in (None, *found):
@@ -94,4 +100,4 @@ def main(names: list[str]) -> str | None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())
