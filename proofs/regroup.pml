@@ -218,25 +218,22 @@ inline follow() {
 #define HAS_NEWS(peer) (HAS_VIEWS(peer) || HANGS_UP(peer))
 #define IS_LINKED(peer) (peer != rank && phase[peer] != GONE && HAS(members[rank] & ~cut[rank], peer))
 
-#define IS_ACROSS(peer) (HAS(side, rank) != HAS(side, peer))
+#define ON_OTHER_HOST(peer) (IS_LINKED(peer) && peer / 2 != rank / 2)
 #define ACROSS (HAS(side, i) -> other_side : (HAS(other_side, i) -> side : 0))
 
 /* The network cuts one connection, or all between two sides. Until a rank notices, that is only a delay. */
 inline split() {
+#if RANKS == 3
     PICK(IS_LINKED);
     if
     :: side = BIT(rank); other_side = BIT(peer); blame(side | other_side)
     :: side = BIT(rank); other_side = ALL & ~side; blame(side)
     :: side = BIT(peer); other_side = ALL & ~side; blame(side)
-#if RANKS == 4
-    :: if :: side = 6 :: side = 10 :: side = 12 fi; /* two against two, and rank 0's side wins the tie */
-       other_side = ALL & ~side; blame(side);
-       if
-       :: HAS(side, rank) == HAS(side, peer) -> PICK(IS_ACROSS)
-       :: else
-       fi
-#endif
     fi;
+#else
+    PICK(ON_OTHER_HOST);
+    side = BIT(2) | BIT(3); other_side = ALL & ~side; blame(side); /* rank 0's side wins the tie */
+#endif
     d_step {
         for (i : 0 .. RANKS - 1) { cut[i] = cut[i] | ACROSS & reading[i] }
         only_deaths = false; side = 0; other_side = 0
