@@ -99,7 +99,9 @@ inline tidy() {
     i = 0
 }
 
-inline end_rank() { d_step { phase[rank] = GONE; ranks[rank] = 0; members[rank] = 0; round[rank] = 0; late = late & ~BIT(rank); tidy() } }
+inline end_rank() {
+    d_step { phase[rank] = GONE; ranks[rank] = 0; members[rank] = 0; round[rank] = 0; late = late & ~BIT(rank); tidy() }
+}
 
 inline blame(set) { faults--; troubled = troubled | (set) }
 

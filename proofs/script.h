@@ -1,7 +1,7 @@
 /* The program that all ranks run. It is made up as they go, so a search covers every sequence of calls.
  *
- * Define RANKS, CALLS, and READERS: how many processes follow the script. `choose()`, an inline of the model, sets `kind` to
- * any kind of call, which is never 0.
+ * Define RANKS, CALLS, and READERS: how many processes follow the script. `choose()`, an inline of the model, sets
+ * `kind` to any kind of call, which is never 0.
  */
 
 byte script[CALLS + 1], readers[CALLS + 1];
