@@ -17,7 +17,7 @@ from crossrank.engine.params import SamplingParams
 from crossrank.engine.request import Job, Request
 from crossrank.engine.runner import Runner
 from crossrank.engine.scheduler import Scheduler
-from crossrank.ep import ExpertParallel
+from crossrank.ep import ExpertParallel, Placement
 from crossrank.kernels import routes
 from crossrank.kernels.dense.cuda import library
 from crossrank.kernels.lookup import look_up
@@ -237,6 +237,16 @@ def dispatch_and_combine():
     on_ranks(2, exchange)
 
 
+def replicas():
+    def exchange(group):
+        placement = Placement.contiguous(16, 2, 2)
+        ep = ExpertParallel(group, num_experts=16, hidden=2048, top_k=8, max_tokens=16, placement=placement)
+        for dtype in torch.int32, torch.int64:
+            ep.dispatch(torch.empty(16, 2048, dtype=BF16), torch.zeros(16, 8, dtype=dtype))
+
+    on_ranks(2, exchange)
+
+
 def between_hosts():
     """A host of two ranks and a host of one, with NCCL's headers around steps that move nothing."""
     engine = mock.Mock()
@@ -289,6 +299,6 @@ def fp8():
 
 ALL = [
     *(qwen, qwen_in_tensor_mode, qwen_in_data_mode, fused_products, collectives, slot_order, dispatch_and_combine),
-    *(windowed_attention, invariant_attention, latent_attention),
+    *(windowed_attention, invariant_attention, latent_attention, replicas),
     *(attention, delta_rule, products, quantized_products, expert_gradients, rows_and_pages, fp8, between_hosts),
 ]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from crossrank.bench import timing
 from crossrank.ep import ExpertParallel
-from crossrank.ep.placement import Placement
+from crossrank.ep.runs import Runs
 from crossrank.runtime.group import Group
 from crossrank.runtime.health.status import MAX_RANKS
 
@@ -40,7 +40,7 @@ class Workload:
         self.x = (random(num_tokens, hidden) - 0.5).bfloat16()
         self.weights, ids = random(num_tokens, num_experts).topk(top_k)
         self.ids, self.out = ids.int(), torch.empty_like(self.x)
-        self.owner_of = torch.tensor(Placement(num_experts, group.size).table(), device=group.device) % MAX_RANKS
+        self.owner_of = torch.tensor(Runs.even(num_experts, group.size).table(), device=group.device) % MAX_RANKS
         self.owners = self.owner_of[ids]
         self.goes_to = torch.zeros(num_tokens, group.size, device=group.device).scatter_(1, self.owners, 1).bool()
         self.name = f"{num_tokens} token{'s' * (num_tokens > 1)}, {mode.replace('_', ' ')}"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from crossrank.engine import memory
+from crossrank.engine.rebalancer import Rebalancer
 from crossrank.engine.request import Job, Request, Score, Step, Update
 from crossrank.engine.runner import Result, Runner
 from crossrank.engine.scheduler import Scheduler
@@ -26,6 +27,7 @@ class Core:
         self.capacity = memory.choose_capacity(model, setup.context, limits, room, group.device)
         self.runner = Runner(model, group, self.capacity, setup.lexicon)
         self.scheduler = Scheduler(self.capacity, self.runner.num_servers)
+        self.rebalancer = Rebalancer(group, model, setup.rebalance_every) if setup.rebalance_every else None
         # On a GPU a step is queued before the tokens of the one before it are read, so the host's work is hidden.
         self.runs_ahead = group.device.type == "cuda"
         self._requests: dict[int, Request] = {}
@@ -58,6 +60,8 @@ class Core:
             return self._collect()
         # Prefill and decode don't overlap, which keeps their times apart.
         updates = self._collect() if self._queued and self._queued[0].prefill != step.prefill else []
+        if self.rebalancer:
+            self.rebalancer.before_step()
         forward = self.runner.forward(step)
         updates += self._collect()  # before sampling, since penalties and grammars depend on these tokens
         self._queued = step, self.runner.sample(step, forward)

@@ -62,6 +62,9 @@ class LLM:
 
     If `invariant`, a request's logits have the same bits in any batch, and on any number of ranks in either mode.
 
+    In data mode experts move to where the load is after every `rebalance_every` steps, and each layer has up to
+    `redundant_experts` further replicas of its busiest ones.
+
     Any thread may call `generate`, `stream` or `submit` at any time, and all their requests share the steps.
     """
 
@@ -86,11 +89,16 @@ class LLM:
         quantize: str | None = None,
         quantize_activations: bool = True,
         invariant: bool = False,
+        rebalance_every: int | None = None,
+        redundant_experts: int = 0,
     ) -> None:
         size = ranks if group is None else group.size
         limits = Limits(max_batch, prefill_chunk, cache_tokens, prefix_cache)
         checkpoint = open_checkpoint(name_or_folder, revision, group)
-        setup = Setup(checkpoint, size, parallel, dtype, random_weights, quantize, quantize_activations, invariant)
+        setup = Setup(
+            checkpoint, size, parallel, dtype, random_weights, quantize, quantize_activations, invariant,
+            rebalance_every=rebalance_every, redundant_experts=redundant_experts,
+        )  # fmt: skip
         setup.check_weights()
         _ = setup.eos_ids  # a damaged tokenizer shows before any rank starts
         with show_progress("loading the weights", setup.weight_bytes, "B", progress) as on_bytes:

@@ -51,6 +51,9 @@ class Setup:
         quantize: str | None = None,
         quantize_activations: bool = True,
         invariant: bool = False,
+        *,
+        rebalance_every: int | None = None,
+        redundant_experts: int = 0,
     ) -> None:
         """Reads no weight file, so it is quick even for a model that is still to be downloaded."""
         check_positive("ranks", num_ranks)
@@ -61,6 +64,8 @@ class Setup:
         for name, flag in ("quantize_activations", quantize_activations), ("invariant", invariant):
             if not isinstance(flag, bool):
                 raise TypeError(f"{name} must be True or False, not {flag!r}")
+        _check_rebalancing(parallel, rebalance_every, redundant_experts)
+        self.rebalance_every, self.redundant_experts = rebalance_every, redundant_experts
         self.quantize, self.quantize_activations, self.invariant = quantize, quantize_activations, invariant
         self.num_ranks, self.parallel, self.random_weights = num_ranks, parallel, random_weights
         self.checkpoint = Checkpoint.open(name_or_folder)
@@ -71,6 +76,8 @@ class Setup:
                 f"the checkpoint is quantised already, as {self._reader.format}; quantize is for plain ones"
             )
         model, weights = self._build(Shard(parallel, 0, num_ranks), _META, random_weights=True)
+        if rebalance_every and not model.dispatched_experts:
+            raise ValueError("rebalance_every moves experts, but this model has none")
         self.weight_bytes = weights.num_bytes
         self.context = self.checkpoint.config.count("max_position_embeddings")
         self.codec = Codec(self.checkpoint.folder, model.vocabulary.size, self.context)
@@ -90,7 +97,8 @@ class Setup:
         options = f"{self.random_weights=}, {self.quantize=}, {self.quantize_activations=}, {self.invariant=}".replace(
             "self.", ""
         )
-        return f"Setup({self.checkpoint.config}, {self.parallel}, {self.dtype}, {options})"
+        moving = f"rebalance_every={self.rebalance_every}, redundant_experts={self.redundant_experts}"
+        return f"Setup({self.checkpoint.config}, {self.parallel}, {self.dtype}, {options}, {moving})"
 
     def check_weights(self) -> None:
         """Download any that are missing, then check each file's length and each tensor's name and shape."""
@@ -122,7 +130,9 @@ class Setup:
             policy = as_published(self._reader.format)
         quantization = Quantization(self._reader, policy, self.quantize_activations)
         weights = Weights(tensors, device, self.dtype, quantization, self.invariant, on_bytes)
-        return build_model(self.checkpoint.config, weights, replace(shard, invariant=self.invariant)), weights
+        redundant_experts = self.redundant_experts if self.rebalance_every else None
+        shard = replace(shard, invariant=self.invariant, redundant_experts=redundant_experts)
+        return build_model(self.checkpoint.config, weights, shard), weights
 
 
 def open_checkpoint(name_or_folder: str | os.PathLike[str], revision: str | None, group: Group | None) -> Checkpoint:
@@ -138,6 +148,22 @@ def open_checkpoint(name_or_folder: str | os.PathLike[str], revision: str | None
         if other_commit != commit and (other_name, other_asked) != (name, asked):
             raise ValueError(f"rank {rank} and rank {first} were given different models or revisions")
     return checkpoint if checkpoint.commit in (None, commit) else Checkpoint.open(name, commit)
+
+
+def _check_rebalancing(parallel: str, every: int | None, redundant_experts: int) -> None:
+    if not isinstance(redundant_experts, int) or isinstance(redundant_experts, bool):
+        raise TypeError(f"redundant_experts must be an integer, not {redundant_experts!r}")
+    if redundant_experts < 0:
+        raise ValueError(f"redundant_experts must be at least 0, not {redundant_experts}")
+    if every is not None:
+        check_positive("rebalance_every", every)
+    if (every or redundant_experts) and parallel == "tensor":
+        raise ValueError(
+            "rebalance_every and redundant_experts are for parallel='data'. In tensor mode every rank holds a part of "
+            "every expert, so the load is even already"
+        )
+    if redundant_experts and not every:
+        raise ValueError("redundant_experts needs rebalance_every, which finds out which experts to replicate")
 
 
 def check_positive(name: str, value: object) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from crossrank.ep.exchange import Exchange
 from crossrank.ep.jobs import Dispatch
+from crossrank.ep.placement import Placement
 from crossrank.ep.routing import NUM_TOKENS
 from crossrank.ep.traffic import Traffic
 
@@ -24,6 +25,7 @@ class Batch:
         self._scales: Tensor | None = None
         self._weights: Tensor | None = None  # beside the rows here
         self._own_weights: Tensor | None = None  # [B, K], of this rank's own tokens
+        self._placement: Placement | None = None  # that its routing followed
 
     @property
     def tokens(self) -> Tensor:

@@ -1,7 +1,7 @@
 """Makes a rank's experts, in the state dict of a model or of an optimizer, known as a part of all the experts.
 
 `torch.distributed.checkpoint` takes an ordinary tensor for the same on every rank, and keeps one. A DTensor would need
-a device mesh, has the whole's shape, and divides unevenly in another way than `Placement` does.
+a device mesh, has the whole's shape, and divides unevenly in another way than `Runs` does.
 """
 
 import functools
@@ -107,11 +107,20 @@ def _shard_of(layer: Any, name: str, tensor: Tensor) -> Tensor:
             f"{name} is a {type(tensor).__name__} that holds only this rank's experts, which a checkpoint can't tell "
             "from other ranks'. Leave the experts out of FSDP, with crossrank.ep.prepare_data_parallel"
         )
-    return _shard(tensor, ep.local_experts.start, ep.num_experts)
+    return _shard(tensor, _run_of(layer).start, ep.num_experts)
+
+
+def _run_of(layer: Any) -> range:
+    if not isinstance(experts := layer.ep.local_experts, range):
+        raise ValueError(
+            "a state dict holds each rank's experts as one run, so a layer whose ExpertParallel was built with "
+            "placement= can't be saved to one or loaded from one. Build it from weight[ep.local_experts]"
+        )
+    return experts
 
 
 def _after_saving(layer: Any, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
-    metadata["first_expert"] = layer.ep.local_experts.start
+    metadata["first_expert"] = _run_of(layer).start
     for name in EXPERTS:
         if state[prefix + name] is not getattr(layer, name):  # as it is with keep_vars=True
             state[prefix + name] = _shard_of(layer, name, state[prefix + name])
@@ -119,7 +128,7 @@ def _after_saving(layer: Any, state: dict[str, Any], prefix: str, metadata: dict
 
 def _before_loading(layer: Any, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *lists: Any) -> None:
     """Takes this rank's experts, or all of them."""
-    mine, errors = layer.ep.local_experts, lists[-1]
+    mine, errors = _run_of(layer), lists[-1]
     for key in (prefix + name for name in EXPERTS):
         if not isinstance(tensor := state.get(key), Tensor):
             continue

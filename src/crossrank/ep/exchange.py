@@ -72,7 +72,8 @@ class Exchange(abc.ABC):
     def __init__(self, group: Group, settings: Settings, max_tokens: int, totals: Totals) -> None:
         self.group, self.settings, self.max_tokens = group, settings, max_tokens
         self.load, self.serial = totals
-        self.bad_id = f"rank {group.rank} dispatched to expert {{}}, but ids go from -1 to {settings.num_experts - 1}"
+        last = settings.num_experts - settings.num_redundant - 1
+        self.bad_id = f"rank {group.rank} dispatched to expert {{}}, but ids go from -1 to {last}"
 
     def overflow(self, limit: int) -> str:
         """The text of a RoutingError, with {} for the rows needed."""
@@ -127,7 +128,7 @@ class IslandExchange(Exchange):
         self.name = f"buffers at {self.region.offset:#x}"
         self.lanes = plan_lanes(settings, max_tokens, self.region.offset)[0]
         self.other_batch = group.internals.island.sign(OTHER_BATCH, for_good=True)
-        self.placement = torch.tensor(settings.placement.table(), dtype=torch.int32, device=group.device)
+        self.placement = torch.tensor(settings.runs.table(), dtype=torch.int32, device=group.device)
         self._memory = self.region.tensor()
 
     def view(self, lane: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

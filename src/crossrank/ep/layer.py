@@ -127,6 +127,11 @@ class ExpertParallelMoE(nn.Module):
 
     def _train(self, x: Tensor) -> Tensor:
         ep = self.ep
+        if ep._directory is not None:
+            raise ValueError(
+                "an ExpertParallelMoE can't be trained with placement=, since an expert's replicas would drift apart "
+                "and an optimizer's state wouldn't follow a move. Run it under torch.no_grad()"
+            )
         with torch.autocast(x.device.type, enabled=False):
             logits = x.float() @ self.gate.float().T
         experts: list[Tensor] = [self.w13, self.w2]

@@ -1,8 +1,9 @@
 """ExpertParallel: turns a call into a job, and the finished job into its result."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,20 +11,25 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from crossrank.checks import check_count
-from crossrank.ep import gradients, operators
+from crossrank.collectives import all_gather
+from crossrank.ep import gradients, moves, operators
 from crossrank.ep.arguments import Arguments
 from crossrank.ep.batch import Batch, PendingCombine
 from crossrank.ep.jobs import Combine, Dispatch
+from crossrank.ep.placement import Placement, check_placement
 from crossrank.ep.repeats import Repeats
+from crossrank.ep.replicas import Directory
 from crossrank.ep.routing import Routing
 from crossrank.ep.settings import Settings
 from crossrank.ep.traffic import Traffic
+from crossrank.kernels import Weight
 from crossrank.runtime.group import Group
 
 
 class ExpertParallel:
-    """Dispatch and combine for experts that lie in contiguous runs on a group's ranks. Building one is collective.
+    """Dispatch and combine for experts that lie on a group's ranks. Building one is collective.
 
+    The experts lie in contiguous runs, or as `placement` says; only one that was given a placement can `rebalance`.
     `max_tokens` bounds a rank's batch; in high-throughput mode None sizes the buffers as batches come, at the cost of
     a host wait. `layout="packed"` gives 2-D rows sorted by expert, each expert's starting at a multiple of `alignment`.
     `reserve_views=False` saves the memory that `dispatch(..., zero_copy=True)` needs.
@@ -42,6 +48,7 @@ class ExpertParallel:
         layout: str | None = None,
         alignment: int = 1,
         reserve_views: bool = True,
+        placement: Placement | None = None,
     ) -> None:
         if not isinstance(group, Group):
             raise TypeError(f"group must be a crossrank Group, not {type(group).__name__}")
@@ -50,12 +57,23 @@ class ExpertParallel:
         self._settings = Settings(
             group.rank, group.size, num_experts=num_experts, hidden=hidden, top_k=top_k, max_tokens=max_tokens,
             mode=mode, dtype=dtype, layout=layout, alignment=alignment, reserve_views=reserve_views,
+            placement=placement,
         )  # fmt: skip
         self._settings.across_islands = group.internals.network is not None
-        self.local_experts = self._settings.placement.experts_of(group.rank)
+        self._directory = None if placement is None else self._open_directory(placement)
         self._traffic = Traffic(group, self._settings)
         self._arguments, self._in_turn = Arguments(self._traffic), group.internals.turn.run
         self._repeats = Repeats(self._traffic) if self._traffic.exchange.can_repeat and max_tokens is not None else None
+
+    @property
+    def placement(self) -> Placement:
+        return self._directory.placement if self._directory else Placement.contiguous(self.num_experts, self.group.size)
+
+    @property
+    def local_experts(self) -> Any:
+        """This rank's experts, in local order: a `range`, or with a placement a list."""
+        rank = self.group.rank
+        return self._directory.placement.experts(rank) if self._directory else self._settings.runs.experts_of(rank)
 
     @property
     def expert_load(self) -> Tensor:
@@ -89,7 +107,8 @@ class ExpertParallel:
         """
         settings, compiling = self._settings, is_compiling()
         inputs = x, scales, topk_ids, topk_weights
-        if repeats := not compiling and wait and out is None and like is None and self._repeats:
+        is_plain = not compiling and wait and out is None and like is None and self._directory is None
+        if repeats := is_plain and self._repeats:
             if batch := self._in_turn(repeats.dispatch, inputs, zero_copy, fp8, round_scales):
                 return batch
         tracked = gradients.wanted(x, None if settings.low_latency else topk_weights)
@@ -99,6 +118,9 @@ class ExpertParallel:
                 round_scales=round_scales, scales=scales,
             )  # fmt: skip
         num_slots = self._arguments.tokens(x, scales, topk_ids, topk_weights, like)
+        if like is not None and self._directory is not None and like._placement is not self._directory.placement:
+            if like._placement != self._directory.placement:
+                raise ValueError("like= was dispatched under another placement, so its tokens would miss their experts")
         quantize = bool(fp8) and scales is None
         if round_scales and not quantize:
             raise ValueError("round_scales goes with fp8=True, for tokens that aren't quantised yet")
@@ -165,8 +187,59 @@ class ExpertParallel:
         for release in filter(None, tuple(self._traffic.releases)):
             release()
 
+    def gather_load(self, *, reset: bool = False) -> Tensor:
+        """Collective: int64 [E] on the CPU, the slots of all ranks that have chosen each of the model's experts.
+
+        It waits for the device. With `reset` the count starts again.
+        """
+        self._in_turn(self.group.internals.agree, f"gather_load(reset={bool(reset)}) of {self!r}")
+        if self._directory is None:
+            counter, mine = self.expert_load, self.local_experts
+            own = torch.nn.functional.pad(counter, (mine.start, self.num_experts - mine.stop))
+        else:
+            counter = own = self._directory.load
+        load = all_gather(own[None], self.group).cpu().sum(0)
+        self.group.synchronize()
+        if reset:
+            counter.zero_()
+        return load
+
+    def rebalance(self, placement: Placement, weights: Iterable[Tensor | Weight]) -> None:
+        """Collective: take another placement, and move the experts of `weights`, each [L, ...], to follow it.
+
+        Everything changes in place, so captured graphs stay valid. It waits for the device.
+        """
+        directory = self._check_successor("rebalance()", placement)
+        self._traffic.check_idle("rebalance()")
+        moves.rebalance(self.group, directory, placement, weights)
+
+    def with_placement(self, placement: Placement) -> "ExpertParallel":
+        """Collective: one for another layer, with this one's buffers and lanes, but its own placement and load."""
+        self._check_successor("with_placement()", placement)
+        other = copy.copy(self)
+        other._directory = self._open_directory(placement)
+        return other
+
     def __repr__(self) -> str:
         return self._settings.description
+
+    def _open_directory(self, placement: Placement) -> Directory:
+        self._in_turn(self.group.internals.agree, f"ExpertParallel(placement={placement!r})")
+        return Directory(placement, self.group.rank, self.group.device)
+
+    def _check_successor(self, call: str, placement: Placement) -> Directory:
+        if self._directory is None:
+            raise ValueError(
+                f"{call} needs an ExpertParallel that was built with placement=; "
+                "Placement.contiguous(num_experts, num_ranks) gives the default one"
+            )
+        check_placement("placement", placement, self.num_experts, self.group.size)
+        if (counts := list(map(len, placement.table))) != self._settings.runs.counts:
+            raise ValueError(
+                f"the buffers are for ranks that hold {self._settings.runs.counts} experts, but placement gives them "
+                f"{counts}. Pass previous=ep.placement to Placement.balanced"
+            )
+        return self._directory
 
     def _dispatch(
         self, x: Tensor, scales: Tensor | None, topk_ids: Tensor | None, topk_weights: Tensor | None,
@@ -177,6 +250,8 @@ class ExpertParallel:
         lane = 0 if compiling else traffic.free_lane()
         if like is None and settings.max_tokens is None:
             traffic.make_room(x.shape[0])
+        if self._directory is not None and topk_ids is not None:
+            topk_ids = self._directory.choose(topk_ids)
         exchange = traffic.exchange
         room = rows or settings.row_shape(exchange.max_tokens, settings.num_local)
         if like is None:
@@ -196,6 +271,8 @@ class ExpertParallel:
         if topk_weights is not None:
             self._make_weights(job, topk_weights, room)
         batch = Batch(traffic, exchange, job)
+        if self._directory is not None:
+            batch._placement = self._directory.placement
 
         def finish() -> None:
             if compiling:

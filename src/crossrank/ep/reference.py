@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from crossrank.ep.placement import Placement
+from crossrank.ep.runs import Runs
 from crossrank.kernels.grouped.reference import SCALE_GROUP
 
 
@@ -37,7 +37,7 @@ def dispatch(
 ) -> Received:
     """Rows are in the order of source rank, then token: `by_expert` within each expert, with a row for each slot."""
     x, weight, local = torch.cat(list(xs)), torch.cat(list(weights)), _local_ids(ids, num_experts, rank)
-    num_local = len(Placement(num_experts, len(xs)).experts_of(rank))
+    num_local = len(Runs.even(num_experts, len(xs)).experts_of(rank))
     counts = local[local >= 0].bincount(minlength=num_local).int()
     if by_expert:
         slots = _sorted_slots(local)
@@ -85,7 +85,7 @@ def combine(
 
 def _local_ids(ids: Sequence[Tensor], num_experts: int, rank: int) -> Tensor:
     """For all tokens in order, each slot's expert among those of `rank`, or -1."""
-    experts, chosen = Placement(num_experts, len(ids)).experts_of(rank), torch.cat([each.long() for each in ids])
+    experts, chosen = Runs.even(num_experts, len(ids)).experts_of(rank), torch.cat([each.long() for each in ids])
     return (chosen - experts.start).where((chosen >= experts.start) & (chosen < experts.stop), -1)
 
 

@@ -3,7 +3,8 @@
 import torch
 
 from crossrank.checks import FLOATS, check_choice, check_count
-from crossrank.ep.placement import Placement
+from crossrank.ep.placement import Placement, check_placement
+from crossrank.ep.runs import Runs
 from crossrank.kernels.grouped.reference import SCALE_GROUP
 
 MOST_SLOTS = 64
@@ -11,7 +12,10 @@ _MOST_ROWS = 2**31 - 1
 
 
 class Settings:
-    """`layout` is "padded" [L, capacity, H], "packed" by expert, or "ranked": one row for each token and rank."""
+    """`layout` is "padded" [L, capacity, H], "packed" by expert, or "ranked": one row for each token and rank.
+
+    From here down experts are physical: `num_experts` includes the `num_redundant` replicas of a placement.
+    """
 
     def __init__(
         self,
@@ -27,6 +31,7 @@ class Settings:
         layout: str | None = None,
         alignment: int = 1,
         reserve_views: bool = True,
+        placement: Placement | None = None,
     ) -> None:
         for name, count in ("num_experts", num_experts), ("hidden", hidden), ("top_k", top_k), ("alignment", alignment):
             check_count(name, count, 1)
@@ -44,21 +49,30 @@ class Settings:
             check_count("max_tokens", max_tokens, 1)
         elif self.low_latency:
             raise ValueError("max_tokens=None waits for the host, so it is for mode='high_throughput' only")
+        if placement is not None:
+            check_placement("placement", placement, num_experts, size)
 
+        self.runs = Runs.even(num_experts, size) if placement is None else Runs(list(map(len, placement.table)))
+        self.num_redundant = sum(self.runs.counts) - num_experts
         self.rank, self.size, self.mode, self.dtype = rank, size, mode, dtype
-        self.num_experts, self.hidden, self.top_k, self.max_tokens = num_experts, hidden, top_k, max_tokens
+        self.num_experts = num_experts + self.num_redundant
+        self.hidden, self.top_k, self.max_tokens = hidden, top_k, max_tokens
         self.layout = layout or ("padded" if self.low_latency else "ranked")
         self.alignment, self.reserve_views = alignment, bool(reserve_views)
-        self.placement = Placement(num_experts, size)
-        self.num_local, self.most_local = len(self.placement.experts_of(rank)), self.placement.most_on_a_rank
+        self.num_local, self.most_local = self.runs.counts[rank], max(self.runs.counts)
         self.num_scales = -(-hidden // SCALE_GROUP)
         self.by_expert = self.layout != "ranked"
         self.term_for_each_slot = self.low_latency  # else for each rank
         self.across_islands = False
         self.description = (
             f"ExpertParallel(num_experts={num_experts}, hidden={hidden}, top_k={top_k}, max_tokens={max_tokens}, "
-            f"mode={mode!r}, dtype={dtype}, layout={layout!r}, alignment={alignment}, reserve_views={reserve_views})"
+            f"mode={mode!r}, dtype={dtype}, layout={layout!r}, alignment={alignment}, reserve_views={reserve_views}"
+            f"{'' if placement is None else ', placement=...'})"
         )
+
+    def logical_id(self, bad_id: int) -> int:
+        """The id that the caller gave, for one that is out of range. See `replicas.reference`."""
+        return bad_id - self.num_redundant if bad_id > 0 else bad_id
 
     def num_terms(self, num_slots: int) -> int:
         """The most rows that combine adds for one token: one for each slot, or for each rank."""

@@ -47,6 +47,10 @@ class Traffic:
             )
         return self._holders.index(None)
 
+    def check_idle(self, call: str) -> None:
+        if holders := list(filter(None, self._holders)):
+            raise ValueError(f"{call} needs both lanes free, but {holders[0]} holds one; finish or release it first")
+
     def release(self, lane: int) -> None:
         self._holders[lane] = self.releases[lane] = None
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from crossrank import kernels
 from crossrank.collectives import all_gather, all_reduce
+from crossrank.ep.placement import Placement, most_redundant
 from crossrank.fused import all_reduce_rms_norm
 from crossrank.models.layers.plain import Norm
 from crossrank.numerics.quantized import CHUNK
@@ -29,6 +30,7 @@ class Shard:
     size: int
     group: Group | None = None  # None where a model is only checked and measured
     invariant: bool = False
+    redundant_experts: int | None = None  # in data mode, further replicas in each layer; None if experts never move
 
     def __post_init__(self) -> None:
         if self.parallel not in PARALLEL_MODES:
@@ -50,6 +52,18 @@ class Shard:
         unit = CHUNK if quantized else 16 if width % 16 == 0 and width >= 16 * self.num_parts else 1
         first, last = (-(-width // unit) * part // self.num_parts * unit for part in (self.part, self.part + 1))
         return slice(first, min(last, width))
+
+    def placement(self, num_experts: int) -> Placement:
+        """Where a layer's experts are loaded in data mode. No rank holds one twice, however many are redundant."""
+        num_redundant = min(self.redundant_experts or 0, most_redundant(num_experts, self.size))
+        return Placement.contiguous(num_experts, self.size, num_redundant)
+
+    def experts(self, num_experts: int) -> range:
+        """Those that this rank loads."""
+        if self.parallel == "tensor":
+            return range(num_experts)
+        own = self.placement(num_experts).experts(self.rank)
+        return range(own[0], own[-1] + 1) if own else range(0)
 
     def equal_part(self, width: int) -> tuple[slice, int]:
         """For `join`: this rank's columns, and the size to which every rank pads its own."""

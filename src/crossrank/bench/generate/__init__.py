@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from crossrank.bench import Options
-from crossrank.bench.generate import invariant, quantized, shapes
+from crossrank.bench.generate import invariant, quantized, routing, shapes
 from crossrank.bench.generate.scaling import scaling
 from crossrank.bench.generate.serving import serving
 from crossrank.bench.generate.speed import beside_peers, beside_the_floor
@@ -42,6 +42,12 @@ def run(options: Options) -> Iterator[Table]:
             yield from invariant.cost(options, setup)
             if not setup.random_weights:
                 yield from invariant.effects(options, setup)
+    if options.wants("placement", by_default=False):
+        with tempfile.TemporaryDirectory() as scratch:
+            is_chosen = options.model or options.quick  # random weights say nothing of real routing
+            yield from routing.balance(
+                options, _choose_model(options, Path(scratch)) if is_chosen else Setup(_GRANITE, 1)
+            )
     if options.wants("gpt-oss", by_default=False):
         with tempfile.TemporaryDirectory() as scratch:
             folder = shapes.write_config(Path(scratch, "gpt-oss-120b"), shapes.GPT_OSS_120B)

@@ -16,7 +16,7 @@ from crossrank.engine.exchange import exchange
 from crossrank.engine.params import SamplingParams
 from crossrank.engine.request import Job
 from crossrank.models.batch import Batch
-from crossrank.models.layers.experts import SplitExperts
+from crossrank.models.layers.experts import Router, SplitExperts
 from crossrank.models.layers.mlp import BesideDense, Mlp
 from crossrank.runtime.group import Group
 
@@ -53,6 +53,22 @@ def all_logits(group: Group, core: Core, prompt: list[int]) -> Tensor:
         while core.busy:
             core.step()
     return torch.cat(parts).cpu()
+
+
+def chosen_experts(group: Group, core: Core, prompt: list[int]) -> Tensor:
+    """[layers, tokens, top-k] for a prompt that fits one step. It is scored, so that the last layer skips nothing."""
+    chosen, route = [], Router.__call__
+
+    def noting(router: Router, x: Tensor) -> tuple[Tensor, Tensor]:
+        scores, ids = route(router, x)
+        chosen.append(ids[:, : router.top_k].cpu())
+        return scores, ids
+
+    with mock.patch.object(Router, "__call__", noting):
+        core.add(-1, Job(prompt, SamplingParams(prompt_logprobs=0), 1))
+        while core.busy:
+            core.step()
+    return torch.stack(chosen)
 
 
 def experts_used(group: Group, core: Core, prompts: list[list[int]], steps: int) -> float:

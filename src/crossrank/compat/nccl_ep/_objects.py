@@ -11,7 +11,7 @@ from torch import Tensor
 from crossrank.collectives import all_reduce
 from crossrank.compat.nccl_ep import _types as t
 from crossrank.ep import Batch, ExpertParallel
-from crossrank.ep.placement import Placement
+from crossrank.ep.runs import Runs
 from crossrank.runtime.group import Group
 from crossrank.runtime.memory.bare import bytes_at
 
@@ -146,7 +146,7 @@ class EpHandle:
         ids = self._ids.long()
         chosen = ids.new_zeros(len(ids), count + 1)
         chosen.scatter_add_(1, ids.where((ids >= 0) & (ids < count), count), torch.ones_like(ids))
-        runs = map(Placement(count, group.size).experts_of, range(group.size))
+        runs = map(Runs.even(count, group.size).experts_of, range(group.size))
         tokens = torch.stack([chosen[:, run.start : run.stop].any(1).sum() for run in runs])
         return all_reduce(torch.cat([chosen[:, :count].sum(0), tokens]).int(), group)
 

@@ -104,7 +104,8 @@ class DeviceExchange(IslandExchange):
         return threads.num_parts(num_tokens * settings.num_terms(routing.num_slots) * settings.hidden)
 
     def _refuse_id(self, ids: Any, status: int) -> None:
-        self.group.internals.health.fail(RoutingError(self.bad_id.format(int(ids.flatten()[status - 1]))))
+        given = self.settings.logical_id(int(ids.flatten()[status - 1]))
+        self.group.internals.health.fail(RoutingError(self.bad_id.format(given)))
 
     def _refuse_batch(self, job: Dispatch | Combine, status: int) -> None:
         health = self.group.internals.health

@@ -24,7 +24,8 @@ class DeviceExchange(IslandExchange):
         self._link: Any = group.internals.island.link
         self._launches = Launches(self._link, settings, max_tokens)
         sign = functools.partial(group.internals.island.sign, for_good=True)
-        self._constants = self.placement.data_ptr(), self.serial.data_ptr(), settings.num_experts, sign(self.bad_id)
+        id_range = settings.num_experts, settings.num_redundant, sign(self.bad_id)
+        self._constants = self.placement.data_ptr(), self.serial.data_ptr(), *id_range
         self._taken = sign(LANE_TAKEN)
         self._limits: dict[int, tuple[int, int]] = {}
 

@@ -27,7 +27,7 @@ def announce_kernel(
     """
     lane, routing, program = Lane(*lane), Parts(*routing), tl.program_id(0)
     SMALL: tl.constexpr = F.block // 8
-    placement, next_serial, num_experts, bad_id = constants
+    placement, next_serial, num_experts, num_redundant, bad_id = constants
     turns = c.open_lane(link, lane)
     turn = tl.load(turns + c.NEXT)
     call = c.attach(link, signature)
@@ -62,8 +62,8 @@ def announce_kernel(
         elif F.id_dtype is not None:
             ids_ptr, placement_ptr = ids.to(tl.pointer_type(F.id_dtype)), int32s(placement)
             if program < call.size:
-                _list_tokens(call, lane, turn, routing, ids_ptr, placement_ptr, num_tokens, num_experts, bad_id,
-                             F.slots, F.low_latency, F.token_tile)  # fmt: skip
+                _list_tokens(call, lane, turn, routing, ids_ptr, placement_ptr, num_tokens, num_experts, num_redundant,
+                             bad_id, F.slots, F.low_latency, F.token_tile)  # fmt: skip
             else:
                 _count_slots(call, lane, turn, ids_ptr, placement_ptr, num_tokens * F.slots, num_experts,
                              F.slots, F.by_expert, F.expert_tile, F.slot_tile)  # fmt: skip
@@ -83,7 +83,7 @@ def _serial(call, lane, turn, routing, next_serial, CACHED: tl.constexpr):
 
 @device_function
 def _list_tokens(
-    call, lane, turn, routing, ids_ptr, placement_ptr, num_tokens, num_experts, bad_id,
+    call, lane, turn, routing, ids_ptr, placement_ptr, num_tokens, num_experts, num_redundant, bad_id,
     SLOTS: tl.constexpr, LOW_LATENCY: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Tell this program's rank which tokens have experts there. Program 0 also checks the ids and fills `sent`."""
@@ -114,7 +114,9 @@ def _list_tokens(
     tl.store(int32s(half + lane.counts) + (call.rank + 1) * lane.width - 1, count)
     if peer == 0:
         if tl.max((worst != 0).to(tl.int32)) != 0:
-            signals.fail_routing(call, bad_id, tl.where(tl.max(worst) > 0, tl.max(worst), tl.min(worst)))
+            signals.fail_routing(
+                call, bad_id, tl.where(tl.max(worst) > 0, tl.max(worst) - num_redundant, tl.min(worst))
+            )
 
 
 @device_function

@@ -32,6 +32,7 @@ class Ends:
     def __init__(self, exchange: Exchange, geography: g.Geography, trips: Trips, islands: list[list[int]]) -> None:
         settings, units = exchange.settings, geography.unit_table()
         self._bad_id, self._trips, self._hidden = exchange.bad_id, trips, settings.hidden
+        self._logical_id = settings.logical_id
         self._num_sections, self._own = len(geography.relayed), geography.own
         self._tables = [torch.tensor(table, device="cpu") for table in (geography.expert_table(), islands, units)]
         sizes = settings.num_experts, len(islands), len(units), settings.hidden, settings.dtype.itemsize
@@ -52,7 +53,7 @@ class Ends:
         weights = address(job.weights), trip.weights is not None, address(job.kept_weights)
         if status := route(self._address, self._own, routing.num_sent, ids, id_bytes, own_ids, places, *weights):
             assert job.ids is not None
-            raise RoutingError(self._bad_id.format(int(job.ids.flatten()[status - 1])))
+            raise RoutingError(self._bad_id.format(self._logical_id(int(job.ids.flatten()[status - 1]))))
         x = tagged(job.x) if job.quantize else job.x.data_ptr()
         threads.run(
             copy_tokens, threads.num_parts(job.x.numel()), self._address, routing.num_sent, own_ids, places,

@@ -43,7 +43,8 @@ class Ends:
         ]
         experts, islands_at, units_at = (table.data_ptr() for table in self._tables)
         bad_id = island.sign(exchange.bad_id, for_good=True)
-        self._for_packing = experts, islands_at, len(islands), exchange.settings.num_experts, bad_id
+        id_range = self._settings.num_experts, self._settings.num_redundant, bad_id
+        self._for_packing = experts, islands_at, len(islands), *id_range
         self._for_adding = experts, islands_at, units_at, len(units)
         self._packing = functools.lru_cache(_MOST_KEPT)(self._pack_launch)
         self._adding = functools.lru_cache(_MOST_KEPT)(self._add_launch)
@@ -102,8 +103,8 @@ def _address(tensor: Tensor | None) -> int:
 
 @triton.jit
 def pack_kernel(
-    link, signature, experts, islands, num_islands, num_experts, bad_id, x, scales, ids, own_ids, weights,
-    sends_weights, kept, num_tokens, capacity, round_scales, F: tl.constexpr,
+    link, signature, experts, islands, num_islands, num_experts, num_redundant, bad_id, x, scales, ids, own_ids,
+    weights, sends_weights, kept, num_tokens, capacity, round_scales, F: tl.constexpr,
 ):  # fmt: skip
     """A program takes a block of one token at a time, and with the first its ids and weights. Padding has ids of -1."""
     BLOCKS: tl.constexpr = triton.cdiv(F.width, F.block)
@@ -129,7 +130,9 @@ def pack_kernel(
                 )
             worst = tl.where(filled | (chosen == -1), 0, chosen)
             if tl.max((worst != 0).to(tl.int32)) != 0:
-                signals.fail_routing(call, bad_id, tl.where(tl.max(worst) > 0, tl.max(worst), tl.min(worst)))
+                signals.fail_routing(
+                    call, bad_id, tl.where(tl.max(worst) > 0, tl.max(worst) - num_redundant, tl.min(worst))
+                )
         reached = tl.reduce_or(tl.where(filled, tl.full([], 1, tl.int64) << (homes & 63), 0), 0)
         if reached != 0:
             if F.quantize:

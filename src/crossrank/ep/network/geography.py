@@ -9,7 +9,7 @@ import copy
 import itertools
 from typing import NamedTuple
 
-from crossrank.ep.placement import Placement
+from crossrank.ep.runs import Runs
 from crossrank.ep.settings import Settings
 from crossrank.runtime.connect.topology import Topology
 
@@ -73,10 +73,8 @@ class Geography:
         within, members = copy.copy(self._settings), self.islands[self.own]
         within.rank, within.size = members.index(self._settings.rank), len(members)
         within.num_experts = len(self._experts_of(self.own))
-        within.placement, within.term_for_each_slot = (
-            Placement(within.num_experts, within.size),
-            not self.sums_on_islands,
-        )
+        within.runs = Runs([self._settings.runs.counts[rank] for rank in members])
+        within.term_for_each_slot = not self.sums_on_islands
         return within
 
     def expert_table(self) -> list[int]:
@@ -116,8 +114,8 @@ class Geography:
         return self.islands if self.sums_on_islands else [[r] for r in itertools.chain(*self._topology.hosts)]
 
     def _experts_of(self, island: int) -> list[tuple[int, int]]:
-        placement = self._settings.placement
-        return [(rank, expert) for rank in self.islands[island] for expert in placement.experts_of(rank)]
+        runs = self._settings.runs
+        return [(rank, expert) for rank in self.islands[island] for expert in runs.experts_of(rank)]
 
     def _tokens(self, count: int) -> Tokens:
         settings = self._settings

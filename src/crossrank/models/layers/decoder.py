@@ -10,8 +10,9 @@ from torch import Tensor
 from crossrank.ep import ExpertParallel
 from crossrank.models.batch import Batch, CacheSpec, Capacity
 from crossrank.models.layers.attention import Attention
+from crossrank.models.layers.experts import DispatchedExperts
 from crossrank.models.layers.latent import LatentAttention
-from crossrank.models.layers.mlp import Mlp, connect_experts
+from crossrank.models.layers.mlp import Mlp, connect_experts, dispatched
 from crossrank.models.layers.output import Output
 from crossrank.models.layers.plain import Norm
 from crossrank.models.layers.vocabulary import Vocabulary
@@ -45,6 +46,10 @@ class Decoder:
     @property
     def cache_specs(self) -> list[CacheSpec]:
         return [layer.mixer.cache_spec for layer in self.layers]
+
+    @property
+    def dispatched_experts(self) -> list[DispatchedExperts]:
+        return dispatched([layer.mlp for layer in self.layers])
 
     def prepare(self, capacity: Capacity, device: torch.device) -> list[ExpertParallel]:
         """Collective: make the rotary table, and in data mode the exchanges for dispatch, which it returns."""

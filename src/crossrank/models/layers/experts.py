@@ -10,6 +10,7 @@ from torch import Tensor
 from crossrank import kernels
 from crossrank.ep import ExpertParallel
 from crossrank.ep.batch import Batch as Arrivals
+from crossrank.ep.replicas import Directory
 from crossrank.kernels import Activation, Weight
 from crossrank.models.batch import DECODE_PADDING, Batch, Capacity
 from crossrank.models.shard import Shard
@@ -40,6 +41,11 @@ class Experts:
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
     activation: Activation = field(default_factory=Activation)
+
+    @property
+    def stacks(self) -> list[Tensor | Weight]:
+        """All that has a part for each expert."""
+        return [each for each in (self.w13, self.w2, self.up_bias, self.down_bias) if each is not None]
 
     def __call__(self, x: Tensor, ids: Tensor, scores: Tensor, first_expert: int = 0) -> Tensor:
         if self.shard.invariant and self.shard.num_parts > 1:
@@ -94,20 +100,24 @@ class DispatchedExperts:
     router: Router
     experts: Experts
     shared: Experts | None
+    directory: Directory | None = None  # if the experts can move
 
-    def connect(self, decode: ExpertParallel, prefill: ExpertParallel) -> None:
-        self._decode, self._prefill = decode, prefill
+    def connect(self, decode: ExpertParallel, prefill: ExpertParallel, directory: Directory | None) -> None:
+        self._decode, self._prefill, self.directory = decode, prefill, directory
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         (scores, ids), k, is_decode = self.router(x), self.router.top_k, batch.starts is None
         ep = self._decode if is_decode else self._prefill
+        chosen = ids if self.shared is None else ids[:, :k]
+        if self.directory is not None:
+            chosen = self.directory.choose(chosen)
         if self.experts.shard.invariant:
-            routed = self._slot_by_slot(ep, x, ids[:, :k], scores[:, :k])
+            routed = self._slot_by_slot(ep, x, chosen, scores[:, :k])
             return routed if self.shared is None else self._shared(x, ids, scores).add_(routed)
         if self.shared is None:
-            arrivals = ep.dispatch(x, ids, scores, zero_copy=is_decode)
+            arrivals = ep.dispatch(x, chosen, scores, zero_copy=is_decode)
             return ep.combine(self.experts.serve(arrivals), arrivals)
-        arrivals = ep.dispatch(x, ids[:, :k], scores[:, :k], zero_copy=is_decode, wait=False)
+        arrivals = ep.dispatch(x, chosen, scores[:, :k], zero_copy=is_decode, wait=False)
         return self._shared(x, ids, scores).add_(ep.combine(self.experts.serve(arrivals), arrivals))
 
     def _shared(self, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
@@ -122,22 +132,25 @@ class DispatchedExperts:
 
 
 def connect(layers: list[DispatchedExperts], shard: Shard, capacity: Capacity) -> list[ExpertParallel]:
-    """Collective: all layers share one low-latency exchange for decode, and one high-throughput one for prefill."""
-    router = layers[0].router
+    """Collective: all layers share one low-latency exchange for decode, and one high-throughput one for prefill.
+
+    The exchanges take physical ids, since each layer has a placement of its own.
+    """
+    router, group = layers[0].router, shard.peers
+    placement = shard.placement(router.num_experts)
     copies = router.top_k if shard.invariant else 1
     exchange = functools.partial(
         ExpertParallel,
-        num_experts=router.num_experts,
+        num_experts=router.num_experts + placement.num_redundant,
         hidden=router.gate.shape[1],
         top_k=router.top_k // copies,
         dtype=router.gate.dtype,
         layout="packed",
     )
     max_batch = capacity.num_seats + -capacity.num_seats % DECODE_PADDING
-    decode = exchange(shard.peers, max_tokens=copies * max_batch, mode="low_latency")
-    prefill = exchange(
-        shard.peers, max_tokens=copies * capacity.step_tokens, mode="high_throughput", reserve_views=False
-    )
+    decode = exchange(group, max_tokens=copies * max_batch, mode="low_latency")
+    prefill = exchange(group, max_tokens=copies * capacity.step_tokens, mode="high_throughput", reserve_views=False)
     for layer in layers:
-        layer.connect(decode, prefill)
+        directory = None if shard.redundant_experts is None else Directory(placement, group.rank, group.device)
+        layer.connect(decode, prefill, directory)
     return [decode, prefill]

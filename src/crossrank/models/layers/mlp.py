@@ -8,7 +8,6 @@ from torch import Tensor
 
 from crossrank import kernels
 from crossrank.ep import ExpertParallel
-from crossrank.ep.placement import Placement
 from crossrank.kernels import Activation, Weight
 from crossrank.models.batch import Batch, Capacity
 from crossrank.models.layers.experts import DispatchedExperts, Experts, Router, SplitExperts, connect
@@ -49,10 +48,13 @@ def routed_part(mlp: Mlp) -> Mlp:
     return mlp.routed if isinstance(mlp, BesideDense) else mlp
 
 
+def dispatched(mlps: list[Mlp]) -> list[DispatchedExperts]:
+    return [mlp for mlp in map(routed_part, mlps) if isinstance(mlp, DispatchedExperts)]
+
+
 def connect_experts(mlps: list[Mlp], shard: Shard, capacity: Capacity) -> list[ExpertParallel]:
     """Collective: data mode's exchanges."""
-    layers = [mlp for mlp in map(routed_part, mlps) if isinstance(mlp, DispatchedExperts)]
-    return connect(layers, shard, capacity) if layers else []
+    return connect(layers, shard, capacity) if (layers := dispatched(mlps)) else []
 
 
 def load_dense(config: Config, weights: Weights, shard: Shard, name: str, width: int | None = None) -> Mlp:
@@ -92,7 +94,7 @@ def load_experts(
     routing |= {"renormalize": renormalize, "invariant": shard.invariant}
     chooser = Router(weights.keep(*gate_rows), top_k, len(shared), routing)
     is_split = shard.parallel == "tensor"
-    own = range(count) if is_split else Placement(count, shard.size).experts_of(shard.rank)
+    own = shard.experts(count)
     routed = (interleaved_experts if clamped else stored_experts)(weights, name, hidden, width, count, own)
     cut = Cut.of(shard, hidden, width, any(layer.is_quantized for layer in routed + shared))
     if is_split and shared and shared[0].stacks_with(routed[0]) and not shard.invariant:

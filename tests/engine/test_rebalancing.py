@@ -1,0 +1,87 @@
+"""Data mode moves its experts by itself, and no request notices."""
+
+import functools
+
+import pytest
+import torch
+from support import generation, published
+from support.backends import on_real_devices
+from support.checkpoints import RandomModel, random_prompts, tiny_model
+from support.ranks import fresh_group
+
+import crossrank as cr
+from crossrank.cli import main
+
+MOVING = {"parallel": "data", "rebalance_every": 2}
+
+
+@functools.cache
+def quantized_with_biases():
+    sizes = {"hidden_size": 96, "max_position_embeddings": 512, "intermediate_size": 64}
+    return published.quantize(RandomModel("gpt_oss", spread=0.5, **sizes), "mxfp4", ())
+
+
+def run(world, folder, hosts, settings, prompts):
+    """The outputs, how many different placements the layers have had, and how many steps were replays."""
+    with (
+        fresh_group(world, env={"CROSSRANK_HOSTID": hosts[world.rank]}) as group,
+        cr.LLM(folder, group=group, prefill_chunk=16, **settings) as llm,
+    ):
+        runner, seen = generation.in_ranks(llm, lambda group, core: core.runner), set()
+        forward = runner.forward
+
+        def noting(step):
+            seen.add(tuple(each.directory and each.directory.placement for each in runner.model.dispatched_experts))
+            return forward(step)
+
+        runner.forward = noting
+        outputs = llm.generate(prompts, params=cr.SamplingParams(12, logprobs=3, ignore_eos=True))
+        return outputs, len(seen), runner.replayer.num_replays
+
+
+@on_real_devices
+@pytest.mark.parametrize(("family", "hosts", "spare"), [("gpt_oss", "aaa", 2), ("qwen3_5_moe", "aa", 0)])
+def test_invariant_logprobs_keep_their_bits(ranks, family, hosts, spare):
+    model = quantized_with_biases() if family == "gpt_oss" else tiny_model(family)
+    prompts, settings = random_prompts(30, 3, 7, 1), {"parallel": "data", "dtype": "bfloat16", "invariant": True}
+    expected = ranks(len(hosts), run, model.folder, hosts, settings, prompts)[0][0]
+    settings |= MOVING | {"redundant_experts": spare}
+    for outputs, num_placements, num_replays in ranks(len(hosts), run, model.folder, hosts, settings, prompts):
+        assert outputs == expected and num_placements > 1 and num_replays > 4
+
+
+@on_real_devices
+@pytest.mark.parametrize(("hosts", "spare"), [("aa", 1), ("aab", 2), ("a", 3), ("aa", 100)])
+def test_tokens_are_transformers(ranks, hosts, spare):
+    """With one rank, or room for every expert on every rank, there is nothing to move."""
+    model, prompts = tiny_model("granitemoe"), random_prompts(30, 3, 7, 1)
+    settings = MOVING | {"redundant_experts": spare}
+    for outputs, num_placements, _ in ranks(len(hosts), run, model.folder, hosts, settings, prompts):
+        assert [output.token_ids for output in outputs] == [model.greedy(prompt, 12) for prompt in prompts]
+        assert (num_placements > 1) == (spare < 3)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "kind", "match"),
+    [
+        ("granitemoe", {"rebalance_every": 5}, ValueError, "for parallel='data'"),
+        ("granitemoe", {"redundant_experts": 1}, ValueError, "for parallel='data'"),
+        ("granitemoe", {"parallel": "data", "redundant_experts": 1}, ValueError, "needs rebalance_every"),
+        ("granitemoe", MOVING | {"rebalance_every": 0}, ValueError, "rebalance_every must be at least 1"),
+        ("granitemoe", MOVING | {"redundant_experts": -1}, ValueError, "redundant_experts must be at least 0"),
+        ("granitemoe", MOVING | {"redundant_experts": True}, TypeError, "redundant_experts must be an integer"),
+        ("llama", MOVING, ValueError, "this model has none"),
+    ],
+)
+def test_options_that_make_no_sense_are_refused(family, settings, kind, match):
+    with pytest.raises(kind, match=match):
+        cr.LLM(tiny_model(family).folder, device=torch.device("cpu"), **settings)
+
+
+@pytest.mark.slow
+def test_the_benchmarks_run(capsys):
+    common = ["--only", "placement", "--device", "cpu", "--ranks", "2", "--quick"]
+    assert main(["bench", "generate", "--model", str(tiny_model("granitemoe").folder), *common]) == 0
+    assert main(["bench", "ep", *common]) == 0
+    printed = capsys.readouterr().out
+    assert "other passages, balanced, 2 redundant" in printed and "top-8, contiguous" in printed
