@@ -119,7 +119,9 @@ def test_a_zipf_load_on_8_ranks_is_even_within_a_tenth(ranks):
     for top_k in 1, 8:
         fitted, others = (bench.zipf(16384, top_k, seed) for seed in range(2))
         ratios = {row.case: row.ours for row in ranks(8, bench.compare, 64, fitted, {"zipf": others})[0]}
-        assert ratios["zipf, balanced, 8 redundant"] <= 1.1 and ratios["zipf, contiguous"] > 1.5
+        rows = (others.flatten() // 8).bincount().double()
+        assert ratios["zipf, contiguous"] == pytest.approx(float(rows.max() / rows.mean()))
+        assert ratios["zipf, balanced, 8 redundant"] <= 1.1 < ratios["zipf, contiguous"]
 
 
 @on_real_devices

@@ -60,9 +60,10 @@ class ExpertParallel:
             placement=placement,
         )  # fmt: skip
         self._settings.across_islands = group.internals.network is not None
+        self._in_turn = group.internals.turn.run
         self._directory = None if placement is None else self._open_directory(placement)
         self._traffic = Traffic(group, self._settings)
-        self._arguments, self._in_turn = Arguments(self._traffic), group.internals.turn.run
+        self._arguments = Arguments(self._traffic)
         self._repeats = Repeats(self._traffic) if self._traffic.exchange.can_repeat and max_tokens is not None else None
 
     @property
