@@ -125,31 +125,34 @@ def test_a_zipf_load_on_8_ranks_is_even_within_a_tenth(ranks):
 
 
 @on_real_devices
-def test_a_low_latency_layers_bits_do_not_depend_on_the_placement(ranks):
+@pytest.mark.parametrize("layout", ["padded", "low-packed"])
+def test_a_low_latency_layers_bits_do_not_depend_on_the_placement(ranks, layout):
+    """In float32, where any other order of summation shows."""
+
     def on_rank(group):
         torch.manual_seed(0)
-        gate, w13, w2, x = (
-            torch.randn(shape).bfloat16().to(group.device) for shape in [(7, 24), (7, 16, 24), (7, 24, 8), (2, 6, 24)]
-        )
-        plain, x = build(group, "low-packed"), x[group.rank]
+        shapes = (7, 264), (7, 144, 264), (7, 264, 72), (2, 40, 264)
+        gate, w13, w2, x = (torch.randn(shape).to(group.device) for shape in shapes)
+        sizes, x = {"hidden": 264, "max_tokens": 40, "dtype": torch.float32}, x[group.rank]
+        plain, gate = build(group, layout, **sizes), gate / 32
 
-        def run(ep, w13, w2):
+        def without_a_placement(x):
             weights, ids = cr.kernels.route(x, gate, 3)
-            batch = ep.dispatch(x, ids, weights)
+            batch, own = plain.dispatch(x, ids, weights), list(plain.local_experts)
             options = {"sizes": batch.counts, "offsets": batch.offsets, "invariant": True}
-            inner = cr.kernels.grouped_matmul(batch.tokens, w13, swiglu=True, **options)
-            return ep.combine(cr.kernels.grouped_matmul(inner, w2, **options), batch).cpu()
+            inner = cr.kernels.grouped_matmul(batch.tokens, w13[own], swiglu=True, **options)
+            return plain.combine(cr.kernels.grouped_matmul(inner, w2[own], **options), batch).cpu()
 
-        expected = run(plain, w13[list(plain.local_experts)], w2[list(plain.local_experts)])
+        expected = {count: without_a_placement(x[:count]) for count in (3, 40)}
         first, second = placements(group)
-        ep = build(group, "low-packed", placement=first)
+        ep = build(group, layout, **sizes, placement=first)
         moe = cr.ExpertParallelMoE(ep, gate, w13[ep.local_experts], w2[ep.local_experts])
         for placement in first, second:
             ep.rebalance(placement, [moe.w13, moe.w2])
             with torch.no_grad():
-                same_bits(run(ep, moe.w13, moe.w2), expected)
-                torch.testing.assert_close(moe(x).cpu(), expected, rtol=0.02, atol=0.02 * float(expected.abs().max()))
-        assert torch.equal(2 * 2 * plain.gather_load(), ep.gather_load())
+                for count, result in expected.items():
+                    same_bits(moe(x[:count]), result)
+        assert torch.equal(2 * plain.gather_load(), ep.gather_load())
         for call in (lambda: moe(x)), moe.state_dict, lambda: moe.load_state_dict({}):
             with pytest.raises(ValueError, match="placement="):
                 call()

@@ -118,8 +118,10 @@ class ExpertParallelMoE(nn.Module):
         if ids is not None and weights is not None:
             return kernels.routed_experts(tokens, w13, w2, ids, weights)
         counts, offsets = batch.counts, batch.offsets
-        inner = kernels.grouped_matmul(tokens, w13, counts, offsets=offsets, swiglu=True)
-        return kernels.grouped_matmul(inner, w2, counts, offsets=offsets, out=tokens)
+        # Replicas change how many rows an expert gets, by which the ordinary products choose their order of summation.
+        invariant = self.ep._directory is not None and self.ep._settings.low_latency
+        inner = kernels.grouped_matmul(tokens, w13, counts, offsets=offsets, swiglu=True, invariant=invariant)
+        return kernels.grouped_matmul(inner, w2, counts, offsets=offsets, out=tokens, invariant=invariant)
 
     def _cast(self, weight: Tensor) -> Tensor:
         """FSDP's mixed precision casts the other parameters, but not those that it was told to ignore."""
