@@ -8,8 +8,7 @@ from crossrank.models.loading.policy import POLICIES
 from crossrank.models.shard import PARALLEL_MODES
 
 _OF_LLM = "dtype parallel random_weights max_batch prefill_chunk cache_tokens prefix_cache mps timeout".split()
-_OF_LLM += "quantize", "quantize_activations", "invariant"
-_OF_LLM += "rebalance_every", "redundant_experts"
+_OF_LLM += "quantize", "quantize_activations", "invariant", "rebalance_every", "redundant_experts"
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +30,10 @@ def add_ranks_and_memory(parser: argparse.ArgumentParser) -> Any:
     )  # fmt: skip
     model.add_argument("--invariant", action="store_true", help="the same bits in any batch, on any number of ranks")
     model.add_argument("--rebalance-every", type=int, metavar="STEPS", help="in data mode, move experts by their load")
-    model.add_argument("--redundant-experts", type=int, default=0, metavar="N", help="replicas of a layer's busiest")
+    model.add_argument(
+        "--redundant-experts", type=int, default=0, metavar="N",
+        help="with --rebalance-every, further replicas of each layer's busiest experts",
+    )  # fmt: skip
     model.add_argument("--mps", action="store_true", help="let ranks that share a GPU run at once")
     model.add_argument("--random-weights", action="store_true", help="run config.json without its weights")
     model.add_argument("--max-batch", type=int, metavar="N", help="sequences that run at once")

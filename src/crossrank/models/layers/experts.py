@@ -12,6 +12,7 @@ from crossrank.ep import ExpertParallel
 from crossrank.ep.batch import Batch as Arrivals
 from crossrank.ep.replicas import Directory
 from crossrank.kernels import Activation, Weight
+from crossrank.kernels.router import checked_groups
 from crossrank.models.batch import DECODE_PADDING, Batch, Capacity
 from crossrank.models.shard import Shard
 
@@ -28,6 +29,11 @@ class Router:
     @property
     def num_experts(self) -> int:
         return len(self.gate) - self.num_shared
+
+    @property
+    def num_groups(self) -> int:
+        """The equal runs of experts, of which a token may use only some. 1 if it may use all."""
+        return checked_groups(self.options.get("groups"), self.num_experts, self.top_k)[0]
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return kernels.route(x, self.gate, self.top_k, num_shared=self.num_shared, **self.options)
