@@ -117,7 +117,9 @@ def _matches(actual: Sequence[int], shape: Sequence[int | None]) -> bool:
     return True
 
 
-def check_writable(name: str, tensor: Tensor, shape: Sequence[int | None], dtypes: Sequence[torch.dtype]) -> Tensor:
+def check_writable(
+    name: str, tensor: Tensor, shape: Sequence[int | None] | None, dtypes: Sequence[torch.dtype]
+) -> Tensor:
     check(name, tensor, shape, dtypes)
     if not tensor.is_contiguous():
         for size, stride in zip(tensor.shape, tensor.stride(), strict=True):

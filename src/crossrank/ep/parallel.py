@@ -78,7 +78,10 @@ class ExpertParallel:
 
     @property
     def expert_load(self) -> Tensor:
-        """int64 [L] on the device: the slots that have chosen each local expert so far. `zero_()` it to start anew."""
+        """int64 [L] on the device: the slots that have chosen each local expert so far. `zero_()` it to start anew.
+
+        It counts by local id, whichever expert has that id. `gather_load` counts the model's experts.
+        """
         return self._traffic.totals.load
 
     @property
