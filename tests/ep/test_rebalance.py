@@ -1,6 +1,7 @@
 """Dispatch under a placement, its load, and moving the experts."""
 
 import contextlib
+import itertools
 from unittest import mock
 
 import pytest
@@ -320,6 +321,31 @@ def test_ranks_that_disagree_move_nothing(ranks, what):
                 extra = scales.new_zeros(len(scales), 1 + group.rank)
                 ep.rebalance(*((differing, [scales]) if what == "moved" else (second, [scales, extra])))
             same_bits(scales, factors(first.experts(group.rank)))
+
+    ranks(2, on_rank)
+
+
+@only_numba
+def test_a_rank_that_fails_midway_ends_the_group(ranks):
+    """Half-moved experts must serve no token."""
+
+    def on_rank(shared):
+        with fresh_group(shared) as group:
+            first, second = placements(group)
+            ep = build(group, "padded", placement=first)
+            case, weights = Case(ep), [factors(ep.local_experts) for _ in range(2)]
+            exchange, num_calls = moves.all_to_all, itertools.count()
+
+            def failing_later(*arguments, **options):
+                if next(num_calls) and group.rank == 1:
+                    raise MemoryError
+                exchange(*arguments, **options)
+
+            with mock.patch.object(moves, "all_to_all", failing_later):
+                with pytest.raises(MemoryError if group.rank == 1 else cr.Error):
+                    ep.rebalance(second, weights)
+            with pytest.raises(cr.Error):
+                case.dispatch()
 
     ranks(2, on_rank)
 
