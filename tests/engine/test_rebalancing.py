@@ -41,7 +41,9 @@ def run(world, folder, hosts, settings, prompts):
 
 
 @on_real_devices
-@pytest.mark.parametrize(("family", "hosts", "spare"), [("gpt_oss", "aaa", 2), ("qwen3_5_moe", "aa", 0)])
+@pytest.mark.parametrize(
+    ("family", "hosts", "spare"), [pytest.param("gpt_oss", "aaa", 2, marks=pytest.mark.slow), ("qwen3_5_moe", "aa", 0)]
+)
 def test_invariant_logprobs_keep_their_bits(ranks, family, hosts, spare):
     model = quantized_with_biases() if family == "gpt_oss" else tiny_model(family)
     prompts, settings = random_prompts(30, 3, 7, 1), {"parallel": "data", "dtype": "bfloat16", "invariant": True}
@@ -52,7 +54,15 @@ def test_invariant_logprobs_keep_their_bits(ranks, family, hosts, spare):
 
 
 @on_real_devices
-@pytest.mark.parametrize(("hosts", "spare"), [("aa", 1), ("aab", 2), ("a", 3), ("aa", 100)])
+@pytest.mark.parametrize(
+    ("hosts", "spare"),
+    [
+        ("aa", 1),
+        ("aa", 100),
+        pytest.param("aab", 2, marks=pytest.mark.slow),
+        pytest.param("a", 3, marks=pytest.mark.slow),
+    ],
+)
 def test_tokens_are_transformers(ranks, hosts, spare):
     """With one rank, or room for every expert on every rank, there is nothing to move."""
     model, prompts = tiny_model("granitemoe"), random_prompts(30, 3, 7, 1)
