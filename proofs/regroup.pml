@@ -73,14 +73,15 @@ hidden byte i;
 hidden short unread;
 
 #define IS_OWN(view) (ROUND(view) == round[rank] && MEMBERS(view) == members[rank])
-#define IS_OUTDATED(view) (ROUND(view) <= round[rank] && WITHIN(members[rank], view) && !IS_OWN(view))
+#define IS_OUTDATED(view) \
+    (ROUND(view) <= round[rank] && WITHIN(members[rank], view) && WITHIN(ENDED(view), ended[rank]) && !IS_OWN(view))
 #define IS_USELESS(view) (!HAS(reading[rank], i) || IS_OUTDATED(view) || !HAS(members[rank], i) && HAS(view, rank))
 
 /* Forget what can no longer matter, so that states don't differ by it. */
 inline tidy() {
     reading[rank] = reading[rank] & ranks[rank] & (members[rank] | ~cut[rank]);
     cut[rank] = cut[rank] & reading[rank];
-    ended[rank] = ended[rank] & ranks[rank];
+    ended[rank] = (phase[rank] == GONE -> 0 : ended[rank]);
     troubled = (only_deaths || OUTNUMBERS(HEALTHY, troubled) -> troubled : ALL);
     for (i : 0 .. RANKS - 1) {
         views[PAIR(rank, i)] = (HAS(members[rank], i) && IS_OWN(views[PAIR(rank, i)]) -> views[PAIR(rank, i)] : 0);
@@ -160,7 +161,7 @@ inline next_round() {
 #else
     set_round(round[rank] + 1);
 #endif
-    tell(0)
+    tell(ended[rank])
 }
 
 inline drop_peer() { members[rank] = members[rank] & ~BIT(peer) }
@@ -172,6 +173,7 @@ inline follow() {
     :: view != 0 && HAS(members[rank], peer) && !HAS(view, rank) -> end_rank()
     :: else ->
        views[PAIR(rank, peer)] = view;
+       ended[rank] = ended[rank] | ENDED(view);
 #ifndef BROKEN_KEEPS_OWN_MEMBERS
        members[rank] = members[rank] & MEMBERS(view);
 #endif
@@ -182,7 +184,7 @@ inline follow() {
     fi
 }
 
-/* `_known_to_have_ended`, once all that the peer ever sent has been read. */
+/* `_seen_to_have_ended`, once all that the peer ever sent has been read. */
 #ifdef BROKEN_ANY_HANG_UP_IS_AN_END
 #define PROVES_END true
 #else
@@ -192,10 +194,8 @@ inline follow() {
 #define DISSENTS(peer) (HAS(members[rank], peer) && !IS_OWN(views[PAIR(rank, peer)]))
 #define IS_SETTLED (phase[rank] == AGREEING && ENDED(OWN) == ended[rank] && !ANY(DISSENTS))
 
-/* `_unaccounted_for` and `_may_go_on`. Only members' views are kept. */
-#define FROM(peer) views[PAIR(rank, peer)]
-#define TOLD_ENDED ENDED(FROM(0) | FROM(1) | FROM(2) | FROM(RANKS - 1))
-#define ABSENT (ranks[rank] & ~members[rank] & ~TOLD_ENDED)
+/* `_absent` and `_may_go_on`. */
+#define ABSENT (ALL & ~members[rank] & ~ended[rank])
 #if defined(BROKEN_NO_OUTNUMBERING)
 #define MAY_GO_ON true
 #elif defined(BROKEN_TIES_GO_ON)
@@ -273,7 +273,11 @@ inline listen() {
        :: HAS(late | cut[rank], peer)
        :: else -> blame(BIT(peer)); late = late | BIT(peer); only_deaths = false /* it stalls, and may wake */
        fi;
-       drop_peer()
+       drop_peer();
+       if
+       :: !MAY_GO_ON -> end_rank() /* without telling a view that can't win */
+       :: else
+       fi
     :: ENDED(OWN) != ended[rank]
     fi;
     if
@@ -302,6 +306,7 @@ inline form() {
     smallest = smallest & members[rank];
     phase[rank] = RUNNING;
     ranks[rank] = members[rank];
+    ended[rank] = ALL & ~members[rank];
     tidy()
 }
 

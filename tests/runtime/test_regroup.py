@@ -116,6 +116,19 @@ def test_a_stalled_rank_is_left_out_and_told_so(layout, tmp_path):
     assert isinstance(late, cr.RegroupError) and "left out" in str(late)
 
 
+def come_late(group):
+    total(group)
+    if group.rank == 0:
+        group.internals.health.abort(cr.StallError([1, 2], "ranks 1 and 2 are slow"))
+    else:
+        time.sleep(2.5)
+    return group.regroup().previous_ranks
+
+
+def test_an_early_rank_does_not_leave_out_the_majority():
+    assert disposable.outlast(CPU, 3, come_late) == [[0, 1, 2]] * 3
+
+
 def disagree(group):
     with pytest.raises(cr.MismatchError):
         total(group, 8 + group.rank)

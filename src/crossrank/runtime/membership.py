@@ -5,6 +5,8 @@ Each rank tells all the others its *view*, and tells them again whenever that ch
     members     only ever shrink: by a rank that has hung up, has been silent for too long, or is missing from a
                 member's view. A rank that is missing from a member's view gives up.
     round       goes up after each attempt to form a group, and to that of any member.
+    ended       only ever grow: by the ranks that can't be part of another group, because they hung up in order while
+                this rank was still one of their members, or because a group was formed without them.
 
 A rank tries to form the group once every member has shown the same members and round. Forming takes them all, so two
 groups that share a rank contain one another. `_may_go_on` rules out two that share none. proofs/regroup.pml models this.
@@ -30,7 +32,7 @@ _MOST_ATTEMPTS = 3  # with the same members
 class _View(NamedTuple):
     round: int
     members: list[int]
-    ended: list[int]  # those that hung up in order while this rank was still one of their members
+    ended: list[int]
 
 
 class Membership:
@@ -40,7 +42,7 @@ class Membership:
         self._control = control
         self.ranks = list(range(control.size))  # of the latest group that this rank has formed
         self.round = 0
-        self._members = set(self.ranks)
+        self._members, self._ended = set(self.ranks), set[int]()
         self._views: dict[int, _View] = {}  # each rank's latest, and this one's as it was last told
         self._suspects: set[int] = set()
         self._is_regrouping = False
@@ -80,6 +82,7 @@ class Membership:
             raise
         finally:
             self._is_regrouping = False
+        self._ended.update(set(self.ranks) - set(members))
         self.ranks = members
         self._control.narrow(members, _VIEWS)
         return formed
@@ -87,10 +90,10 @@ class Membership:
     def _next_round(self, cause: Error | None, members: list[int]) -> None:
         self.round += 1
         self._suspects = {members[rank] for rank in cause.ranks} if isinstance(cause, StallError) else set()
-        self._tell([])
+        self._tell()
 
     def _agree(self, timeout: float) -> list[int]:
-        control, clock = self._control, time.monotonic()
+        control, clock, grace = self._control, time.monotonic(), min(timeout, _GRACE_SECONDS)
         silence, outnumbered = dict.fromkeys(self._members, 0.0), 0.0
         while True:
             # A rank that was itself stopped mustn't count that time against the others.
@@ -101,19 +104,20 @@ class Membership:
                 silence[peer] = 0.0
                 self._follow(peer)
             self._members -= gone
-            for peer in self._dissenters():
+            self._ended.update(self._seen_to_have_ended())
+            for peer in (dissenters := self._dissenters()):
                 silence[peer] += elapsed
-                if silence[peer] > (min(timeout, _GRACE_SECONDS) if peer in self._suspects else timeout):
-                    self._members.remove(peer)
-            self._tell(self._known_to_have_ended())
+            late = {peer for peer in dissenters if silence[peer] > (grace if peer in self._suspects else timeout)}
+            if self._may_go_on(self._members - late):
+                self._members -= late
+            elif any(silence[peer] > timeout for peer in late):  # a view that can't win mustn't make others give up
+                raise self._outnumbered(self._members - late)
+            self._tell()
             if not self._dissenters():
-                if _may_go_on(self._members, absent := self._unaccounted_for()):
+                if self._may_go_on(self._members):
                     return sorted(self._members)
-                if (outnumbered := outnumbered + elapsed) > min(timeout, _GRACE_SECONDS):
-                    raise RegroupError(
-                        f"{self._name(self._members)} can't go on without {self._name(absent)}, which may still be "
-                        "running: a new group must outnumber those that are out of reach and not known to have ended"
-                    )
+                if (outnumbered := outnumbered + elapsed) > grace:
+                    raise self._outnumbered(self._members)
             control.read(POLL_SECONDS)
 
     def _hear(self) -> list[int]:
@@ -131,6 +135,7 @@ class Membership:
         if self._control.rank not in view.members:
             raise RegroupError(f"{self._name([self._control.rank])} has been left out by {self._name([peer])}")
         self._members &= set(view.members)
+        self._ended.update(view.ended)
         self.round = max(self.round, view.round)
         if view.round == self.round:
             self._suspects.discard(peer)
@@ -139,34 +144,38 @@ class Membership:
         own, others = (self.round, sorted(self._members)), self._members - {self._control.rank}
         return [peer for peer in others if peer not in self._views or self._views[peer][:2] != own]
 
-    def _known_to_have_ended(self) -> list[int]:
+    def _seen_to_have_ended(self) -> list[int]:
         control = self._control
         closed = [peer for peer in self.ranks if control.has_hung_up(peer) and not control.inbox(peer, _VIEWS)]
         return [peer for peer in closed if peer not in self._views or control.rank in self._views[peer].members]
 
-    def _tell(self, ended: list[int]) -> None:
+    def _tell(self) -> None:
         control = self._control
-        if (view := _View(self.round, sorted(self._members), ended)) == self._views.get(control.rank):
+        if (view := _View(self.round, sorted(self._members), sorted(self._ended))) == self._views.get(control.rank):
             return
         self._views[control.rank] = view
         for peer in self.ranks:
             control.send(peer, view, channel=_VIEWS)
-        control.read(0)
         # Such a rank would later see this one hang up, without having heard that it was left out.
-        if deaf := [peer for peer in self.ranks if not control.can_reach(peer) and not control.has_left(peer)]:
+        if deaf := [peer for peer in self.ranks if control.is_clogged(peer)]:
             raise RegroupError(f"the connection to {self._name(deaf)} takes no more messages")
 
-    def _unaccounted_for(self) -> set[int]:
-        ended = {peer for member in self._members for peer in self._views[member].ended}
-        return set(self.ranks) - self._members - ended
+    def _absent(self, members: set[int]) -> set[int]:
+        return set(self.ranks) - members - self._ended
+
+    def _may_go_on(self, members: set[int]) -> bool:
+        """Any other group's ranks are among the absent, so at most one of two passes this."""
+        absent = self._absent(members)
+        return not absent or (len(members), -min(members)) > (len(absent), -min(absent))
+
+    def _outnumbered(self, members: set[int]) -> RegroupError:
+        return RegroupError(
+            f"{self._name(members)} can't go on without {self._name(self._absent(members))}, which may still be "
+            "running: a new group must outnumber those that are out of reach and not known to have ended"
+        )
 
     def _name(self, ranks: Collection[int]) -> str:
         return failures.name_ranks(self.ranks.index(rank) for rank in ranks)
-
-
-def _may_go_on(members: set[int], absent: set[int]) -> bool:
-    """Any other group's ranks are among the `absent`, so at most one of two passes this."""
-    return not absent or (len(members), -min(members)) > (len(absent), -min(absent))
 
 
 class _Meeting:

@@ -65,6 +65,13 @@ class Control:
     def can_reach(self, peer: int) -> bool:
         return peer not in self._ended and peer not in self._faults
 
+    def is_clogged(self, peer: int) -> bool:
+        """Whether a message couldn't be sent over a connection that still stands."""
+        if peer not in self._faults or peer not in self.sockets:
+            return False
+        (poll := select.poll()).register(self.sockets[peer], select.POLLRDHUP)
+        return not poll.poll(0)
+
     def has_hung_up(self, peer: int) -> bool:
         """Whether it has left, and all that it ever sent has been read."""
         return peer in self._ended and peer not in self._faults and peer not in self._reset

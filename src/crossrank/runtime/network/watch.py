@@ -7,6 +7,7 @@ A rank whose step has stood still from one look to the next asks its peers how f
     after the timeout, some haven't begun the call       StallError, also for those whose watch no longer answers
 """
 
+import collections
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -23,6 +24,7 @@ OTHER_BATCH = "the same call, but for another batch"
 _CHANNEL = "progress"
 _GRACE_SECONDS = 0.4  # for what a peer sent just before it vanished
 _EXPLAIN_SECONDS, _LEAVE_SECONDS = 0.5, 2.0
+_MOST_UNANSWERED = 16  # so that questions never fill the connection to a rank that is stopped
 _VALUE = (1 << status.SIGNATURE_BITS) - 1
 _ASKING, _ANSWERING, _LEAVING = "asking", "answering", "leaving"
 
@@ -55,6 +57,7 @@ class Watch:
         self.transfer: Transfer | None = None
         self._news: dict[int, _News] = {}
         self._gone_since: dict[int, float] = {}
+        self._unanswered = collections.Counter[int]()
         self._last: _Progress | None = None
         self._since = self._asked = 0.0
         self._warned, self._hearing = False, threading.RLock()
@@ -127,6 +130,7 @@ class Watch:
                 inbox = self._control.inbox(peer, _CHANNEL)
                 while inbox:
                     progress, text, detail, kind = inbox.popleft()
+                    self._unanswered[peer] = 0
                     if peer not in self._news or self._news[peer].kind != _LEAVING:
                         self._news[peer] = _News(_Progress(*progress), text, detail, kind, now)
                     if kind == _ASKING:
@@ -214,7 +218,9 @@ class Watch:
     def _tell(self, peers: list[int], own: _Progress, kind: str) -> None:
         message = own, self._describe(own.signature), self._describe(own.detail), kind
         for peer in peers:
-            self._control.send(peer, message, channel=_CHANNEL)
+            self._unanswered[peer] += kind == _ASKING
+            if kind != _ASKING or self._unanswered[peer] <= _MOST_UNANSWERED:
+                self._control.send(peer, message, channel=_CHANNEL)
 
     def _describe(self, signature: int) -> str:
         return self._health.block.describe(self._island.rank, signature) if signature else ""
