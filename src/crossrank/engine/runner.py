@@ -36,7 +36,8 @@ class Runner:
         exchanges = model.prepare(capacity, group.device)
         # Between hosts GPUs pad their batches to one size, which every rank can read from the step.
         self._padding = exchanges if group.internals.network and group.device.type == "cuda" else []
-        self._copies = exchanges[-1].max_tokens // capacity.step_tokens if exchanges else 1  # that a token travels as
+        max_tokens = exchanges[-1].max_tokens if exchanges else None
+        self._copies = max_tokens // capacity.step_tokens if max_tokens else 1  # that a token travels as
         self.model, self.replayer = model, Replayer(group, capacity)
         self.sampler = Sampler(model.vocabulary.logit_scale, lexicon)
         self.num_servers = group.size // model.shard.num_parts

@@ -22,11 +22,12 @@ def cost(options: Options, setup: Setup) -> Iterator[Table]:
     num_steps, num_samples = (2, 1) if options.quick else (32, 3) if on_gpu else (8, 5)
     cases = {f"decode step, batch {count}": (count, context, num_steps) for count in (1, 64)}
     cases[f"prefill of {length}"] = 1, length, 0
-    rows, limits = [], {"max_batch": 64, "cache_tokens": 64 * 256}
+    rows = []
     for size in options.ranks or (1,):
         with contextlib.ExitStack() as stack:
             modes = [
-                stack.enter_context(load(options, setup, size, invariant=each, **limits)) for each in (True, False)
+                stack.enter_context(load(options, setup, size, invariant=each, max_batch=64, cache_tokens=64 * 256))
+                for each in (True, False)
             ]
             for case, (count, prompt_length, steps) in cases.items():
                 prompts = random_prompts(setup, count, prompt_length)
