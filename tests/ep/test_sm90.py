@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from support import workloads
 from support.compiler import H100, compile_for
 
 from crossrank.runtime.group import form
@@ -47,3 +48,12 @@ def test_every_wait_is_bounded_and_has_system_scope(kernels):
     assert {"number_kernel", "add_kernel", "meet_kernel"} <= {kernel.name for kernel in waiting}
     for kernel in waiting:
         assert "%globaltimer" in kernel.ptx and set(re.findall(r"ld\.acquire\.(\w+)", kernel.ptx)) == {"sys"}
+
+
+@pytest.mark.slow
+def test_fused_products_stream_their_rows_and_wait_for_no_peer():
+    products = [kernel for kernel in compile_for(H100, workloads.fused_experts) if kernel.name == "product_kernel"]
+    assert len(products) == 6
+    for kernel in products:
+        assert set(re.findall(r"cp\.async\.c[ag]\.shared\.global.*?, (0x\w+)", kernel.ptx)) == {"0x10"}
+        assert not re.search(r"ld\.acquire|st\.global\.b16", kernel.ptx)

@@ -237,6 +237,18 @@ def dispatch_and_combine():
     on_ranks(2, exchange)
 
 
+def fused_experts():
+    def exchange(group):
+        ep = ExpertParallel(group, num_experts=16, hidden=2048, top_k=8, max_tokens=48, layout="packed")
+        w13, w2 = torch.empty(8, 1536, 2048, dtype=BF16), torch.empty(8, 2048, 768, dtype=BF16)
+        for count in 1, 16, 48:
+            x, weights = torch.empty(count, 2048, dtype=BF16), torch.zeros(count, 8)
+            biases = {"up_bias": w13[..., 0].clone(), "down_bias": w2[..., 0].clone()} if count == 16 else {}
+            ep.run_experts(x, weights.int(), weights, w13, w2, **biases)
+
+    on_ranks(2, exchange)
+
+
 def replicas():
     def exchange(group):
         placement = Placement.contiguous(16, 2, 2)
@@ -299,6 +311,6 @@ def fp8():
 
 ALL = [
     *(qwen, qwen_in_tensor_mode, qwen_in_data_mode, fused_products, collectives, slot_order, dispatch_and_combine),
-    *(windowed_attention, invariant_attention, latent_attention, replicas),
+    *(windowed_attention, invariant_attention, latent_attention, replicas, fused_experts),
     *(attention, delta_rule, products, quantized_products, expert_gradients, rows_and_pages, fp8, between_hosts),
 ]

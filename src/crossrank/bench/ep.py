@@ -1,7 +1,7 @@
 """Dispatch and combine at DeepSeek-V3's shape: against the copy floor, and on the CPU against PyTorch with Open MPI.
 
 Sections: `exchange`, and on CUDA `fp8` and `eager`, which has DeepEP beside it where that can be imported.
-`placement` runs only if it is asked for.
+`placement` and `fused` run only if they are asked for.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from crossrank.bench import Options, peers, placement, timing
+from crossrank.bench import Options, moe, peers, placement, timing
 from crossrank.bench.report import Row, Table
 from crossrank.bench.round_trips import DeepEpExchange, Shape, TorchExchange, Workload, through_torch
 from crossrank.launch.pool import launch
@@ -30,6 +30,8 @@ _QUICK_CASES = (1, "low_latency"), (8, "high_throughput")
 def run(options: Options) -> Iterator[Table]:
     if options.wants("placement", by_default=False):
         yield from placement.under_zipf(options)
+    if options.wants("fused", by_default=False):
+        yield from moe.against_three_steps(options)
     if not any(map(options.wants, ("exchange", "fp8", "eager"))):
         return
     for size in options.ranks or ((4,) if options.device.type == "cuda" else (2,)):

@@ -9,6 +9,7 @@ from torch import Tensor
 from crossrank.checks import INTEGERS, check, check_writable
 from crossrank.ep import gradients
 from crossrank.ep.batch import Batch
+from crossrank.ep.experts import Experts
 from crossrank.ep.traffic import Traffic
 
 _FLOAT32, _FP8 = (torch.float32,), (torch.float8_e4m3fn,)
@@ -54,6 +55,18 @@ class Arguments:
                 raise ValueError(f"x has {num_sent} tokens, but like= was dispatched with {routing.num_sent}")
         if weights is not None:
             self._tensor("topk_weights", weights, (num_sent, num_slots), _FLOAT32)
+        return num_slots
+
+    def whole_layer(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> int:
+        """What `run_experts` takes. Returns K."""
+        for name, tensor in ("topk_ids", ids), ("topk_weights", weights):
+            if tensor is None:
+                raise TypeError(f"{name} must be a tensor, not None")
+        self._tensor("x", x, None, self._dtypes)
+        num_slots = self.tokens(x, None, ids, weights, None)
+        experts.check(self._settings, self._device)
+        if gradients.wanted(x, weights, *experts.tensors):
+            _refuse_gradients("run_experts")
         return num_slots
 
     def destination(
@@ -112,7 +125,7 @@ class Arguments:
             self._tensor("slot_values", values, rows if settings.by_expert else (*rows, routing.num_slots), _FLOAT32)
         return rows
 
-    def _tensor(self, name: str, tensor: Any, shape: Sequence[int | None], dtypes: Sequence[torch.dtype]) -> torch.Size:
+    def _tensor(self, name: str, tensor: Any, shape: Sequence[int | None] | None, dtypes: Sequence[torch.dtype]) -> torch.Size:
         actual = check(name, tensor, shape, dtypes)
         if tensor.device != self._device:
             raise ValueError(f"{name} is on {tensor.device}, but the group is on {self._device}")

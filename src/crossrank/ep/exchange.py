@@ -26,6 +26,8 @@ the receive of a later dispatch, which every peer has posted after it had finish
 Direct delivery. A waiting zero-copy dispatch in the ranked layout stages no tokens. After a second call the sources
 know the places, and write each token straight to them; a third call tells the receivers that they have.
 
+Fused experts make the same two exchanges without a batch in between: see `cuda/fused`.
+
 A signature can't say which batch is meant, since a replay repeats it. So a combine and a cached dispatch also write
 their batch's serial into every half, and receivers compare those. The lane keeps the serial too, which shows a receive
 whether a replay has used the lane since the send.
@@ -33,12 +35,13 @@ whether a replay has used the lane since the send.
 
 import abc
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from crossrank.ep.buffers import plan_lanes
+from crossrank.ep.experts import Experts
 from crossrank.ep.jobs import Combine, Dispatch
 from crossrank.ep.settings import Settings
 from crossrank.runtime.group import Group
@@ -68,6 +71,7 @@ class Exchange(abc.ABC):
     name: str  # the same on every rank, and different for each Exchange of a group
     batch_limit: int | None = None  # the most tokens that any rank now has, if the caller has said so
     can_repeat = False  # whether a call is nothing but launches, once `begin_repeat` has been called
+    can_fuse = False  # whether it is a `FusingExchange` in this mode; the same on every rank
 
     def __init__(self, group: Group, settings: Settings, max_tokens: int, totals: Totals) -> None:
         self.group, self.settings, self.max_tokens = group, settings, max_tokens
@@ -115,6 +119,15 @@ class Exchange(abc.ABC):
 
     @abc.abstractmethod
     def receive_combine(self, job: Combine) -> None: ...
+
+
+class FusingExchange(Protocol):
+    """An Exchange that can run the experts in place of a dispatch's receives and its combine's send."""
+
+    def fuses(self, experts: Experts, num_tokens: int, num_slots: int) -> bool:
+        """Ranks may differ in this."""
+
+    def serve(self, experts: Experts, job: Dispatch) -> None: ...
 
 
 class IslandExchange(Exchange):

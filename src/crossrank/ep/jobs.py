@@ -47,6 +47,7 @@ class Combine:
     wait: bool = True
     lane: int = 0
     signature: int = 0
+    is_sent: bool = False  # fused experts have written the terms into their sources' halves, so there is no `y`
     # For a relay between islands, whose `out` may be float32.
     keeps_terms: bool = False  # `out` is [B, K · H], and takes each term as it is
     first_terms: int = 0  # on the CPU, the address of int32 [B]: each token's first row of `out`, or -1 to skip it

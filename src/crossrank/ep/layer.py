@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from crossrank import kernels
 from crossrank.checks import check, check_choice, check_memory
 from crossrank.ep import checkpoints, gradients, training
-from crossrank.ep.batch import Batch
 from crossrank.ep.parallel import ExpertParallel
 from crossrank.toolchain import torch_private
 
@@ -100,28 +99,18 @@ class ExpertParallelMoE(nn.Module):
             x, self.gate, top_k, scoring=self.scoring, renormalize=self.renormalize, bias=self.bias,
             num_shared=self.num_shared,
         )  # fmt: skip
-        # A view saves combine's copy only where sources read the rows themselves, and would break a compiled graph.
-        zero_copy = ep._settings.low_latency and ep._settings.reserve_views and not torch.compiler.is_compiling()
-        if not self.num_shared:
-            batch = ep.dispatch(x, ids, weights, zero_copy=zero_copy)
-            return ep.combine(self._run_experts(batch), batch)
-        wait = torch.compiler.is_compiling()
-        batch = ep.dispatch(x, ids[:, :top_k], weights[:, :top_k], zero_copy=zero_copy, wait=wait)
-        shared = kernels.routed_experts(
-            x, self.shared_w13, self.shared_w2, ids[:, top_k:], weights[:, top_k:], first_expert=ep.num_experts
-        )
-        return shared.add_(ep.combine(self._run_experts(batch), batch))
+        def run_shared() -> Tensor:
+            return kernels.routed_experts(
+                x, self.shared_w13, self.shared_w2, ids[:, top_k:], weights[:, top_k:], first_expert=ep.num_experts
+            )
 
-    def _run_experts(self, batch: Batch) -> Tensor:
-        tokens, ids, weights = batch.tokens, batch.topk_ids, batch.topk_weights
-        w13, w2 = self._cast(self.w13), self._cast(self.w2)
-        if ids is not None and weights is not None:
-            return kernels.routed_experts(tokens, w13, w2, ids, weights)
-        counts, offsets = batch.counts, batch.offsets
         # Replicas change how many rows an expert gets, by which the ordinary products choose their order of summation.
-        invariant = self.ep._directory is not None and self.ep._settings.low_latency
-        inner = kernels.grouped_matmul(tokens, w13, counts, offsets=offsets, swiglu=True, invariant=invariant)
-        return kernels.grouped_matmul(inner, w2, counts, offsets=offsets, out=tokens, invariant=invariant)
+        invariant = ep._directory is not None and ep._settings.low_latency
+        routed = (ids[:, :top_k], weights[:, :top_k]) if self.num_shared else (ids, weights)
+        return ep.run_experts(
+            x, *routed, self._cast(self.w13), self._cast(self.w2), invariant=invariant,
+            shared=run_shared if self.num_shared else None,
+        )  # fmt: skip
 
     def _cast(self, weight: Tensor) -> Tensor:
         """FSDP's mixed precision casts the other parameters, but not those that it was told to ignore."""

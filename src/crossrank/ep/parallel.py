@@ -15,6 +15,7 @@ from crossrank.collectives import all_gather
 from crossrank.ep import gradients, moves, operators
 from crossrank.ep.arguments import Arguments
 from crossrank.ep.batch import Batch, PendingCombine
+from crossrank.ep.experts import Experts
 from crossrank.ep.jobs import Combine, Dispatch
 from crossrank.ep.placement import Placement, check_placement
 from crossrank.ep.repeats import Repeats
@@ -22,7 +23,7 @@ from crossrank.ep.replicas import Directory
 from crossrank.ep.routing import Routing
 from crossrank.ep.settings import Settings
 from crossrank.ep.traffic import Traffic
-from crossrank.kernels import Weight
+from crossrank.kernels import Activation, Weight
 from crossrank.runtime.group import Group
 
 
@@ -169,6 +170,46 @@ class ExpertParallel:
                 repeats.note_combine, functools.partial(self._combine, *arguments), expert_out, batch, out
             )
         return self._combine(*arguments) if compiling else self._in_turn(self._combine, *arguments)
+
+    def run_experts(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        w13: Tensor | Weight,
+        w2: Tensor | Weight,
+        *,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        activation: Activation | None = None,
+        invariant: bool = False,
+        shared: Callable[[], Tensor] | None = None,
+    ) -> Tensor:
+        """Dispatch, this rank's SwiGLU experts and combine as one operation, with the three steps' bits. No autograd.
+
+        w13 [L, 2I, H], w2 [L, H, I] and the next four options are as for `kernels.routed_experts`. What `shared()`
+        returns is added to the result [B, H]; it is called while the tokens travel, where that saves time.
+        """
+        settings, traffic, compiling = self._settings, self._traffic, is_compiling()
+        experts = Experts(w13, w2, up_bias, down_bias, activation, bool(invariant))
+        num_slots = self._arguments.whole_layer(x, topk_ids, topk_weights, experts)
+        if shared is not None and not callable(shared):
+            raise TypeError(f"shared must be a function, not {type(shared).__name__}")
+        # A view saves combine's copy only where sources read the rows themselves, and would break a compiled graph.
+        zero_copy = settings.low_latency and settings.reserve_views and not compiling
+        # Ranks must agree on this, so it can't depend on whether this one fuses.
+        overlaps = shared is not None and not compiling and not traffic.exchange.can_fuse
+        extra = shared() if shared is not None and not overlaps else None
+        if not compiling and traffic.fuses(experts, x.shape[0], num_slots):
+            y = self._in_turn(self._run_fused, x, topk_ids, topk_weights, experts, zero_copy)
+        else:
+            batch = self.dispatch(x, topk_ids, topk_weights, zero_copy=zero_copy, wait=not overlaps)
+            extra = shared() if shared is not None and overlaps else extra
+            if (ids := batch.topk_ids) is not None and (weights := batch.topk_weights) is not None:
+                y = self.combine(experts.on_tokens(batch.tokens, ids, weights), batch)
+            else:
+                y = self.combine(experts.on_sorted(batch.tokens, batch.counts, batch.offsets), batch)
+        return y if extra is None else y.add_(extra)
 
     @contextlib.contextmanager
     def batches_up_to(self, num_tokens: int) -> Iterator[None]:
@@ -338,6 +379,18 @@ class ExpertParallel:
         pending = PendingCombine(functools.partial(_eagerly, self._in_turn, finish))
         traffic.releases[job.lane] = pending.wait
         return pending
+
+    def _run_fused(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, zero_copy: bool) -> Tensor:
+        settings, traffic = self._settings, self._traffic
+        lane, limit = traffic.free_lane(), settings.row_shape(traffic.exchange.max_tokens, settings.num_local)[-1]
+        routing, out = Routing(settings, ids.shape[0], ids.shape[1], 0, self.group.device), x.new_empty(x.shape)
+        ids = ids.contiguous() if self._directory is None else self._directory.choose(ids)
+        traffic.run_fused(
+            Dispatch(routing, x.contiguous(), None, ids, None, False, False, limit, zero_copy=zero_copy, lane=lane),
+            experts,
+            Combine(routing, None, out, weights.contiguous(), None, None, None, limit, zero_copy, lane=lane, is_sent=True),
+        )
+        return out
 
     def _make_weights(self, job: Dispatch, weights: Tensor, rows: tuple[int, ...]) -> None:
         """Low-latency weights stay with their source. The others travel."""

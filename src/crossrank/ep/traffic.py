@@ -1,14 +1,16 @@
 """The host's side of an ExpertParallel's exchanges: lanes, signatures, and buffers that grow."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from crossrank.ep.buffers import NUM_LANES
-from crossrank.ep.exchange import Exchange, Refused, Totals
+from crossrank.ep.exchange import Exchange, FusingExchange, Refused, Totals
+from crossrank.ep.experts import Experts
 from crossrank.ep.jobs import Combine, Dispatch
 from crossrank.ep.routing import EXTENT
 from crossrank.ep.settings import Settings
@@ -63,6 +65,16 @@ class Traffic:
 
     def combine_whole(self, job: Combine) -> None:
         self.group.internals.turn.run(self._whole, self.send_combine, self.receive_combine, job)
+
+    def fuses(self, experts: Experts, num_tokens: int, num_slots: int) -> bool:
+        return self.exchange.can_fuse and cast(FusingExchange, self.exchange).fuses(experts, num_tokens, num_slots)
+
+    def run_fused(self, dispatch: Dispatch, experts: Experts, combine: Combine) -> None:
+        """In the group's turn, on the lane that both jobs name."""
+        self.send_dispatch(self.exchange, dispatch)
+        self.step(functools.partial(cast(FusingExchange, self.exchange).serve, experts), dispatch, "dispatch")
+        self.send_combine(self.exchange, combine)
+        self.receive_combine(self.exchange, combine)
 
     def make_room(self, num_tokens: int) -> None:
         """For max_tokens=None: grow the buffers if any rank's batch needs it. Pending work keeps the old ones."""
@@ -125,7 +137,7 @@ class Traffic:
             "combine",
             job.lane,
             job.routing.num_slots,
-            job.y is None and "no rows",
+            job.y is None and not job.is_sent and "no rows",
             job.values is not None and "slot_values",
             job.holds_view and "of a zero-copy batch",
         )

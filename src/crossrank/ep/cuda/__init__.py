@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from crossrank.ep.cuda import fused
 from crossrank.ep.cuda.launches import Launches
 from crossrank.ep.exchange import LANE_TAKEN, IslandExchange, Totals
+from crossrank.ep.experts import Experts
 from crossrank.ep.jobs import Combine, Dispatch
 from crossrank.ep.settings import Settings
 from crossrank.runtime.connect.interconnect import Interconnect
@@ -23,6 +25,7 @@ class DeviceExchange(IslandExchange):
         super().__init__(group, settings, max_tokens, totals)
         self._link: Any = group.internals.island.link
         self._launches = Launches(self._link, settings, max_tokens)
+        self._fusion, self.can_fuse = fused.Fusion(self._link, settings, max_tokens), settings.low_latency
         sign = functools.partial(group.internals.island.sign, for_good=True)
         id_range = settings.num_experts, settings.num_redundant, sign(self.bad_id)
         self._constants = self.placement.data_ptr(), self.serial.data_ptr(), *id_range
@@ -70,9 +73,21 @@ class DeviceExchange(IslandExchange):
             launch = self._launches.fetch(routing.num_sent, routing.num_slots, dtype, tokens % 16 == 0)
             self._run(launch, job, tokens, _address(job.token_scales), int(job.zero_copy), outputs)
 
+    def fuses(self, experts: Experts, num_tokens: int, num_slots: int) -> bool:
+        return self._fusion.suits(experts, num_tokens, num_slots)
+
+    def serve(self, experts: Experts, job: Dispatch) -> None:
+        plan = self._fusion.plan(experts, job.routing.num_sent, job.routing.num_slots)
+        _memory, tables = fused.scratch(plan, experts.w2.shape[2], self.group.device)
+        w13, w2 = (weight.data_ptr() for weight in experts.tensors[:2])
+        counting = self.load.data_ptr(), int(job.zero_copy), self.settings.num_local
+        self._run(plan.arrange, job, tables, w13, *counting, *self._limit(job))
+        self._link.run(plan.gate_and_up, job.signature, tables, w13, _address(experts.up_bias), w2)
+        self._link.run(plan.down, job.signature, tables, w2, _address(experts.down_bias), 0)
+
     def send_combine(self, job: Combine) -> None:
         routing, in_place = job.routing, self.is_in_place(job)
-        if not in_place or job.values is not None:
+        if not (in_place or job.is_sent) or job.values is not None:
             y = 0 if in_place else _address(job.y)
             launch = self._launches.send(routing.num_sent, routing.num_slots, y % 16 == 0)
             tensors = y, _address(job.row_weights), _address(job.values)
@@ -82,9 +97,9 @@ class DeviceExchange(IslandExchange):
 
     def receive_combine(self, job: Combine) -> None:
         routing, out = job.routing, _address(job.out)
-        # Rows in place need no fence only if the peers that read them are on this GPU.
+        # Rows in place, or that experts have sent, need no fence only if the peers that read them are on this GPU.
         is_near = self._link.interconnect is Interconnect.SAME_GPU
-        fence = job.values is not None or not (self.is_in_place(job) and is_near)
+        fence = job.values is not None or not ((self.is_in_place(job) or job.is_sent) and is_near)
         kind = job.wait, job.holds_view, job.weights is not None, fence
         # Terms that are kept are as many sums of one term each.
         shape = (routing.num_sent * routing.num_slots, 1) if job.keeps_terms else (routing.num_sent, routing.num_slots)

@@ -1,7 +1,7 @@
 """A router and its experts, in either parallel mode."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from crossrank import kernels
 from crossrank.ep import ExpertParallel
-from crossrank.ep.batch import Batch as Arrivals
 from crossrank.ep.replicas import Directory
 from crossrank.kernels import Activation, Weight
 from crossrank.kernels.router import checked_groups
@@ -65,21 +64,19 @@ class Experts:
             up_bias=self.up_bias, down_bias=self.down_bias, activation=self.activation, invariant=self.shard.invariant,
         )  # fmt: skip
 
-    def serve(self, arrivals: Arrivals) -> Tensor:
-        """The rows that combine takes."""
-        if arrivals.topk_ids is not None and arrivals.topk_weights is not None:
-            return self(arrivals.tokens, arrivals.topk_ids, arrivals.topk_weights)
-        return self._multiply(arrivals.tokens, arrivals.counts, arrivals.offsets, out=arrivals.tokens)
-
-    def _multiply(
-        self, rows: Tensor, sizes: Tensor, offsets: Tensor | None = None, out: Tensor | None = None
+    def across(
+        self, ep: ExpertParallel, x: Tensor, ids: Tensor, scores: Tensor, shared: Callable[[], Tensor] | None = None
     ) -> Tensor:
-        multiply = functools.partial(
-            kernels.grouped_matmul, sizes=sizes, offsets=offsets, invariant=self.shard.invariant
-        )
+        """Collective: the result of all ranks' whole experts."""
+        return ep.run_experts(
+            x, ids, scores, self.w13, self.w2, up_bias=self.up_bias, down_bias=self.down_bias,
+            activation=self.activation, invariant=self.shard.invariant, shared=shared,
+        )  # fmt: skip
+
+    def _multiply(self, rows: Tensor, sizes: Tensor) -> Tensor:
+        multiply = functools.partial(kernels.grouped_matmul, sizes=sizes, invariant=True)
         inner = multiply(rows, self.w13, bias=self.up_bias, activation=self.activation)
-        inner = self.shard.join(inner, self.w2.shape[2]) if self.shard.invariant else inner
-        return multiply(inner, self.w2, bias=self.down_bias, out=out)
+        return multiply(self.shard.join(inner, self.w2.shape[2]), self.w2, bias=self.down_bias)
 
 
 @dataclass(frozen=True)
@@ -121,10 +118,8 @@ class DispatchedExperts:
             routed = self._slot_by_slot(ep, x, chosen, scores[:, :k])
             return routed if self.shared is None else self._shared(x, ids, scores).add_(routed)
         if self.shared is None:
-            arrivals = ep.dispatch(x, chosen, scores, zero_copy=is_decode)
-            return ep.combine(self.experts.serve(arrivals), arrivals)
-        arrivals = ep.dispatch(x, chosen, scores[:, :k], zero_copy=is_decode, wait=False)
-        return self._shared(x, ids, scores).add_(ep.combine(self.experts.serve(arrivals), arrivals))
+            return self.experts.across(ep, x, chosen, scores)
+        return self.experts.across(ep, x, chosen, scores[:, :k], functools.partial(self._shared, x, ids, scores))
 
     def _shared(self, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
         assert self.shared is not None
@@ -133,8 +128,8 @@ class DispatchedExperts:
     def _slot_by_slot(self, ep: ExpertParallel, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
         """Combine's order follows the experts' ranks and hosts. So each slot travels as a token, and is added here."""
         slots = x.repeat_interleave(ids.shape[1], 0)
-        arrivals = ep.dispatch(slots, ids.reshape(-1, 1), scores.new_ones(len(slots), 1))
-        return kernels.combine_rows(ep.combine(self.experts.serve(arrivals), arrivals), None, scores)
+        rows = self.experts.across(ep, slots, ids.reshape(-1, 1), scores.new_ones(len(slots), 1))
+        return kernels.combine_rows(rows, None, scores)
 
 
 def connect(layers: list[DispatchedExperts], shard: Shard, capacity: Capacity) -> list[ExpertParallel]:

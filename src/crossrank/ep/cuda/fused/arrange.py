@@ -1,0 +1,108 @@
+"""The middle of a fused dispatch: the call, and then the products' tiles, whose rows stay in their sources' memory."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from crossrank.ep import routing as words
+from crossrank.ep.buffers import Lane
+from crossrank.ep.cuda import context as c
+from crossrank.ep.cuda.context import int32s
+from crossrank.ep.routing import Parts
+from crossrank.kernels.cuda import prefetch_rows
+from crossrank.runtime.cuda.machine import pointer, words_at
+from crossrank.toolchain.cuda.jit import Constants, device_function
+
+
+class Tables(NamedTuple):
+    """Addresses. A tile has rows of one expert, and row i of tile t is number t · (a tile's rows) + i."""
+
+    inner: int  # [rows, I]: what the first product gives the second
+    tokens: int  # int64 [rows]: where a row's token lies, in units of 16 bytes from the start of the heap
+    terms: int  # int64 [rows]: where its result goes, likewise
+    tiles: int  # int32 [tiles, 2]: the local expert, and how many of its rows are in this tile or later ones
+    num_tiles: int  # int32
+
+
+@dataclass(frozen=True, repr=False)
+class Arrangement(Constants):
+    slots: int  # of a token
+    sources: int  # ranks, rounded up to a power of two
+    experts: int  # of a rank, likewise
+    slot_tile: int  # slots that a program takes in one step
+    rows: int  # of a tile
+    dtype: Any
+    hidden: int
+    width: int
+    early: int  # experts whose first weights are prefetched
+
+
+@triton.jit
+def arrange_kernel(
+    link, signature, lane, routing, tables, w13, load, zero_copy, num_local, limit, overflow, F: tl.constexpr
+):
+    """A program takes a tile of one source's slots at a time. After a failure there are no tiles."""
+    lane, routing, tables = Lane(*lane), Parts(*routing), Tables(*tables)
+    turns, header_ptr = c.open_lane(link, lane), int32s(routing.header)
+    turn, serial = tl.load(turns + c.OF_DISPATCH), tl.load(header_ptr + words.SERIAL)
+    if F.early > 0:
+        _prefetch_own(link, lane, turn, w13, num_local, F)
+    call, ok = c.meet(link, signature, True)
+    half, sources, experts = c.half(call, lane, call.rank, turn), tl.arange(0, F.sources), tl.arange(0, F.experts)
+    announced_ptr = int32s(half + lane.counts) + sources * lane.width
+    is_source, is_local = sources < call.size, experts < num_local
+    arrivals = tl.load(announced_ptr + lane.width - 1, is_source, other=0)
+    choices = tl.load(announced_ptr[:, None] + experts, is_source[:, None] & is_local, other=0)
+    counts = tl.sum(choices, 0)
+    sizes, extent = (counts + (F.rows - 1)) // F.rows * F.rows, tl.max(counts, 0)
+    offsets = tl.cumsum(sizes, 0) - sizes
+    ok = c.check_extent(call, extent, limit, overflow, ok)
+    if ok:
+        num_items = call.size * tl.cdiv(tl.max(arrivals, 0) * F.slots, F.slot_tile)
+        for item in range(tl.program_id(0), num_items, tl.num_programs(0)):
+            source, index = item % call.size, item // call.size * F.slot_tile + tl.arange(0, F.slot_tile)
+            exists = index < tl.sum(tl.where(sources == source, arrivals, 0), 0) * F.slots
+            first = source * lane.max_tokens
+            tokens = tl.load(int32s(half + lane.heads) + first + index // F.slots, exists, other=0) >> 6
+            local = tl.load(int32s(half + lane.experts) + first * F.slots + index, exists, other=-1)
+            slots, here, expert = tokens.to(tl.int64) * F.slots + index % F.slots, local >= 0, tl.maximum(local, 0)
+            rows = tl.load(int32s(half + lane.positions) + first * F.slots + slots, here, other=0)
+            rows += tl.gather(offsets + tl.sum(tl.where(sources[:, None] < source, choices, 0), 0), expert, 0)
+            staged, inbox = c.half(call, lane, source, turn), c.half(call, lane, source, turn ^ 1)
+            tl.store(words_at(tables.tokens) + rows, _distance(call, staged + lane.rows, tokens, F.hidden), here)
+            tl.store(words_at(tables.terms) + rows, _distance(call, inbox + lane.rows, slots, F.hidden), here)
+            tl.store(words_at(inbox + lane.places) + slots, -1, here & (zero_copy != 0))
+            tile_ptrs, leads = int32s(tables.tiles) + rows // F.rows * 2, here & (rows % F.rows == 0)
+            tl.store(tile_ptrs, local, leads)
+            tl.store(tile_ptrs + 1, tl.gather(offsets + counts, expert, 0) - rows, leads)
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        tl.store(int32s(tables.num_tiles), tl.where(ok, tl.sum(sizes, 0) // F.rows, 0))
+        if ok:
+            tl.store(turns + c.NEXT, turn ^ 1)
+            tl.store(header_ptr + words.EXTENT, extent)
+            tl.atomic_add(words_at(load) + experts, counts.to(tl.int64), is_local, sem="relaxed")
+            if zero_copy == 0:
+                c.tell_serial(call, lane, turn ^ 1, serial)
+
+
+@device_function
+def _distance(call, start, rows, HIDDEN: tl.constexpr):
+    return (start - call.base >> 4) + rows.to(tl.int64) * (HIDDEN // 8)
+
+
+@device_function
+def _prefetch_own(link, lane, turn, w13, num_local, F: tl.constexpr):
+    """The experts that this rank's own tokens chose are known before the call. The first program posts instead."""
+    base, stride, rank, _, _ = link
+    if tl.program_id(0) > 0:
+        experts, half = tl.arange(0, F.experts), base + stride * rank + lane.halves + turn * lane.half_bytes
+        chosen = tl.load(int32s(half + lane.counts) + rank * lane.width + experts, experts < num_local, other=0) > 0
+        share = tl.cdiv(2 * F.width, tl.num_programs(0) - 1)
+        first, expert = (tl.program_id(0) - 1) * share, tl.program_id(0) * 0 - 1
+        for _turn in range(F.early):
+            expert = tl.min(tl.where(chosen & (experts > expert), experts, F.experts), 0)
+            rows_ptr = pointer(w13, F.dtype) + (expert.to(tl.int64) * (2 * F.width) + first) * F.hidden
+            count = tl.where(expert < F.experts, tl.minimum(share, 2 * F.width - first), 0)
+            prefetch_rows(rows_ptr, F.hidden, count, F.hidden)
