@@ -3,6 +3,8 @@
  * A process is a rank. All make the same sends, but each receives when it likes, as `wait=False` allows. Whatever is
  * written holds the number of its exchange on the lane, and a rank must read no other. The group's calls are one
  * counter for each rank here; cpu_steps.pml and cuda_packets.pml have their headers.
+ *
+ * Fused experts (ep/cuda/fused/) are a dispatch and then a combine of another tensor, less the writes to the view.
  */
 
 #ifdef CASE_THREE_RANKS

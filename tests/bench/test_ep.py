@@ -1,3 +1,4 @@
+import pytest
 import torch
 from support.backends import TRITON
 
@@ -12,6 +13,7 @@ def test_the_suite_checks_and_times_each_case():
         assert all(words in row.note for words in ("cross ranks", "buffers", "slots by rank"))
 
 
+@pytest.mark.slow
 def test_the_fused_section_checks_and_times_each_size():
     (table,) = ep.run(Options(torch.device(TRITON.device), ranks=(2,), only=("fused",), quick=True))
     assert [row.case for row in table.rows] == ["1 token", "4 tokens"]

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support.backends import on_real_devices, only_numba, only_triton, slow_if_interpreted
+from support.backends import on_real_devices, only_numba, only_triton
 from support.layouts import laid_out
 from support.ranks import fresh_group
 from support.routing import LAYOUTS, build, same_bits
@@ -88,7 +88,7 @@ def test_ranks_may_differ_in_whether_they_fuse(ranks, reserve_views):
     assert ranks(2, on_rank) == [[True, False, True], [False, True, True]]
 
 
-@slow_if_interpreted
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_setting(ranks, layout):
     def on_rank(group):
@@ -105,6 +105,7 @@ def test_every_setting(ranks, layout):
     ranks(3, on_rank)
 
 
+@pytest.mark.slow
 @on_real_devices
 def test_across_hosts(ranks):
     def on_rank(world):

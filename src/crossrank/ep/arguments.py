@@ -125,7 +125,9 @@ class Arguments:
             self._tensor("slot_values", values, rows if settings.by_expert else (*rows, routing.num_slots), _FLOAT32)
         return rows
 
-    def _tensor(self, name: str, tensor: Any, shape: Sequence[int | None] | None, dtypes: Sequence[torch.dtype]) -> torch.Size:
+    def _tensor(
+        self, name: str, tensor: Any, shape: Sequence[int | None] | None, dtypes: Sequence[torch.dtype]
+    ) -> torch.Size:
         actual = check(name, tensor, shape, dtypes)
         if tensor.device != self._device:
             raise ValueError(f"{name} is on {tensor.device}, but the group is on {self._device}")

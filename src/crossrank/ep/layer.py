@@ -99,6 +99,7 @@ class ExpertParallelMoE(nn.Module):
             x, self.gate, top_k, scoring=self.scoring, renormalize=self.renormalize, bias=self.bias,
             num_shared=self.num_shared,
         )  # fmt: skip
+
         def run_shared() -> Tensor:
             return kernels.routed_experts(
                 x, self.shared_w13, self.shared_w2, ids[:, top_k:], weights[:, top_k:], first_expert=ep.num_experts

@@ -388,7 +388,9 @@ class ExpertParallel:
         traffic.run_fused(
             Dispatch(routing, x.contiguous(), None, ids, None, False, False, limit, zero_copy=zero_copy, lane=lane),
             experts,
-            Combine(routing, None, out, weights.contiguous(), None, None, None, limit, zero_copy, lane=lane, is_sent=True),
+            Combine(
+                routing, None, out, weights.contiguous(), None, None, None, limit, zero_copy, lane=lane, is_sent=True
+            ),
         )
         return out
 

@@ -18,7 +18,7 @@ Why each buffer is free. Let the dispatch be the lane's exchange n, and the comb
   the last use of that half. Peers that still read the source's tokens are in the other half.
 - The tables and the inner rows are this call's own tensors. The view isn't touched.
 
-The bits are the three steps', since a product walks its depth in order whatever its tile, and rounds at the same places.
+The bits are the three steps': a product walks its depth in order whatever its tile, and rounds at the same places.
 """
 
 import functools
@@ -47,6 +47,8 @@ class Plan(NamedTuple):
     down: Launch
     max_tiles: int
     tile_rows: int
+    early: int  # experts whose first weight is prefetched during the dispatch's call
+    ahead: int  # tiles whose second weight is prefetched as the first product ends
 
 
 class Fusion:
@@ -85,9 +87,11 @@ class Fusion:
         share = link.multiprocessors / limits.multiprocessors  # of the GPU, and so of its L2
         matrix_bytes = hidden * width * settings.dtype.itemsize
 
-        def product(tile: tiles.Tile, height: int, depth: int, **constants: Any) -> Launch:
-            columns = tile.n // (1 if constants["gating"] is None else 2)
-            form = products.Product(dtype, height, depth, rows, columns, tile.k, tile.holds_next, **constants)
+        def product(
+            tile: tiles.Tile, height: int, depth: int, gating: tuple[float, ...] | None, biased: bool
+        ) -> Launch:
+            columns = tile.n // (1 if gating is None else 2)
+            form = products.Product(dtype, height, depth, rows, columns, tile.k, tile.holds_next, gating, biased)
             num_programs = tiles.num_programs(expected_tiles * triton.cdiv(height, columns), limits)
             options = {"num_stages": tile.num_stages, **launch_options(like)}
             return Launch(products.product_kernel, num_programs, tile.num_warps, F=form, **options)
@@ -96,15 +100,17 @@ class Fusion:
         num_routers = settings.size * triton.cdiv(max(num_tokens, 1) * num_slots, route.slots)
         early = round(tiles.EARLY_BYTES * share / (2 * matrix_bytes)) if rows_an_expert <= tiles.FEW_ROWS else 0
         sources, experts = map(triton.next_power_of_2, (settings.size, settings.most_local))
-        form = arrange.Arrangement(num_slots, sources, experts, route.slots, rows, dtype, hidden, width, early)
+        form = arrange.Arrangement(num_slots, sources, experts, route.slots, rows, dtype, hidden, width)
         num_blocks = link.num_blocks if early else min(num_routers, link.num_blocks)
         return Plan(
             Launch(arrange.arrange_kernel, num_blocks, route.warps, F=form, **early_start(like)),
-            product(up, width, hidden, gating=gating, biased=up_bias, ahead=round(tiles.AHEAD_BYTES * share / matrix_bytes)),
-            product(down, hidden, width, gating=None, biased=down_bias, ahead=0),
+            product(up, width, hidden, gating, up_bias),
+            product(down, hidden, width, None, down_bias),
             most_tiles(settings.size * self._max_tokens * num_slots, num_local, rows),
             rows,
-        )  # fmt: skip
+            early,
+            round(tiles.AHEAD_BYTES * share / matrix_bytes),
+        )
 
 
 def scratch(plan: Plan, width: int, device: torch.device) -> tuple[Tensor, tuple[int, ...]]:

@@ -36,19 +36,18 @@ class Arrangement(Constants):
     dtype: Any
     hidden: int
     width: int
-    early: int  # experts whose first weights are prefetched
 
 
 @triton.jit
 def arrange_kernel(
-    link, signature, lane, routing, tables, w13, load, zero_copy, num_local, limit, overflow, F: tl.constexpr
+    link, signature, lane, routing, tables, w13, early, load, zero_copy, num_local, limit, overflow, F: tl.constexpr
 ):
-    """A program takes a tile of one source's slots at a time. After a failure there are no tiles."""
+    """A program takes a tile of one source's slots at a time. `early` experts have their `w13` prefetched."""
     lane, routing, tables = Lane(*lane), Parts(*routing), Tables(*tables)
     turns, header_ptr = c.open_lane(link, lane), int32s(routing.header)
     turn, serial = tl.load(turns + c.OF_DISPATCH), tl.load(header_ptr + words.SERIAL)
-    if F.early > 0:
-        _prefetch_own(link, lane, turn, w13, num_local, F)
+    if (early > 0) & (tl.program_id(0) > 0):  # the first program posts instead
+        _prefetch_own(link, lane, turn, w13, early, num_local, F)
     call, ok = c.meet(link, signature, True)
     half, sources, experts = c.half(call, lane, call.rank, turn), tl.arange(0, F.sources), tl.arange(0, F.experts)
     announced_ptr = int32s(half + lane.counts) + sources * lane.width
@@ -58,8 +57,7 @@ def arrange_kernel(
     counts = tl.sum(choices, 0)
     sizes, extent = (counts + (F.rows - 1)) // F.rows * F.rows, tl.max(counts, 0)
     offsets = tl.cumsum(sizes, 0) - sizes
-    ok = c.check_extent(call, extent, limit, overflow, ok)
-    if ok:
+    if c.check_extent(call, extent, limit, overflow, ok):
         num_items = call.size * tl.cdiv(tl.max(arrivals, 0) * F.slots, F.slot_tile)
         for item in range(tl.program_id(0), num_items, tl.num_programs(0)):
             source, index = item % call.size, item // call.size * F.slot_tile + tl.arange(0, F.slot_tile)
@@ -77,9 +75,8 @@ def arrange_kernel(
             tile_ptrs, leads = int32s(tables.tiles) + rows // F.rows * 2, here & (rows % F.rows == 0)
             tl.store(tile_ptrs, local, leads)
             tl.store(tile_ptrs + 1, tl.gather(offsets + counts, expert, 0) - rows, leads)
-    if tl.program_id(0) == tl.num_programs(0) - 1:
-        tl.store(int32s(tables.num_tiles), tl.where(ok, tl.sum(sizes, 0) // F.rows, 0))
-        if ok:
+        if tl.program_id(0) == tl.num_programs(0) - 1:
+            tl.store(int32s(tables.num_tiles), tl.sum(sizes, 0) // F.rows)
             tl.store(turns + c.NEXT, turn ^ 1)
             tl.store(header_ptr + words.EXTENT, extent)
             tl.atomic_add(words_at(load) + experts, counts.to(tl.int64), is_local, sem="relaxed")
@@ -93,16 +90,15 @@ def _distance(call, start, rows, HIDDEN: tl.constexpr):
 
 
 @device_function
-def _prefetch_own(link, lane, turn, w13, num_local, F: tl.constexpr):
-    """The experts that this rank's own tokens chose are known before the call. The first program posts instead."""
+def _prefetch_own(link, lane, turn, w13, early, num_local, F: tl.constexpr):
+    """The experts that this rank's own tokens chose are known before the call."""
     base, stride, rank, _, _ = link
-    if tl.program_id(0) > 0:
-        experts, half = tl.arange(0, F.experts), base + stride * rank + lane.halves + turn * lane.half_bytes
-        chosen = tl.load(int32s(half + lane.counts) + rank * lane.width + experts, experts < num_local, other=0) > 0
-        share = tl.cdiv(2 * F.width, tl.num_programs(0) - 1)
-        first, expert = (tl.program_id(0) - 1) * share, tl.program_id(0) * 0 - 1
-        for _turn in range(F.early):
-            expert = tl.min(tl.where(chosen & (experts > expert), experts, F.experts), 0)
-            rows_ptr = pointer(w13, F.dtype) + (expert.to(tl.int64) * (2 * F.width) + first) * F.hidden
-            count = tl.where(expert < F.experts, tl.minimum(share, 2 * F.width - first), 0)
-            prefetch_rows(rows_ptr, F.hidden, count, F.hidden)
+    experts, half = tl.arange(0, F.experts), base + stride * rank + lane.halves + turn * lane.half_bytes
+    chosen = tl.load(int32s(half + lane.counts) + rank * lane.width + experts, experts < num_local, other=0) > 0
+    share = tl.cdiv(2 * F.width, tl.num_programs(0) - 1)
+    first, expert = (tl.program_id(0) - 1) * share, tl.program_id(0) * 0 - 1
+    for _index in range(early.to(tl.int32)):
+        expert = tl.min(tl.where(chosen & (experts > expert), experts, F.experts), 0)
+        rows_ptr = pointer(w13, F.dtype) + (expert.to(tl.int64) * (2 * F.width) + first) * F.hidden
+        count = tl.where(expert < F.experts, tl.minimum(share, 2 * F.width - first), 0)
+        prefetch_rows(rows_ptr, F.hidden, count, F.hidden)

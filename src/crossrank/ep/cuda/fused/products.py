@@ -10,6 +10,7 @@ from crossrank.ep.cuda.context import int32s
 from crossrank.ep.cuda.fused.arrange import Tables
 from crossrank.kernels.cuda import add_bias, gated, prefetch_rows
 from crossrank.numerics.cuda import dot, narrow
+from crossrank.runtime.cuda import signals
 from crossrank.runtime.cuda.machine import admit_next, await_previous, elements, pointer, words_at
 from crossrank.toolchain.cuda.jit import Constants, device_function
 
@@ -25,7 +26,6 @@ class Product(Constants):
     holds_next: bool
     gating: tuple[float, ...] | None  # None in the second product
     biased: bool
-    ahead: int  # how many of the last tiles prefetch their expert's next weight
 
     @property
     def halves(self) -> int:
@@ -37,14 +37,15 @@ class Product(Constants):
 
 
 @triton.jit
-def product_kernel(link, signature, tables, weight, bias, next_weight, F: tl.constexpr):
-    """The second product takes the tiles from the last to the first, so it begins with the prefetched weights."""
+def product_kernel(link, signature, tables, weight, bias, next_weight, ahead, F: tl.constexpr):
+    """The first product's last `ahead` tiles prefetch their `next_weight`, and the second begins with those."""
     tables, heap_ptr = Tables(*tables), pointer(link[0], F.dtype)
     inner_ptr = pointer(tables.inner, F.dtype)
     if not F.holds_next:
         admit_next()
     await_previous()
     num_tiles = tl.load(int32s(tables.num_tiles))
+    num_tiles = tl.where(signals.attach(link, signature).alive, num_tiles, 0)  # a failure leaves the tables unfinished
     for job in range(tl.program_id(0), num_tiles * F.num_blocks, tl.num_programs(0)):
         tile, block = job // F.num_blocks, job % F.num_blocks
         if F.halves == 1:
@@ -57,8 +58,8 @@ def product_kernel(link, signature, tables, weight, bias, next_weight, F: tl.con
         else:
             src_ptrs, dst_ptrs = inner_ptr + rows * F.k, heap_ptr + tl.load(words_at(tables.terms) + rows) * 8
         result = _multiply(src_ptrs, exists, weight, bias, expert, block * F.block_n, F)
-        if F.ahead > 0:
-            if tile >= num_tiles - F.ahead:
+        if F.halves == 2:
+            if tile >= num_tiles - ahead:
                 _prefetch_next(next_weight, expert, block, F)
         columns = block * F.block_n + tl.arange(0, F.block_n)[None, :]
         inside = (columns < F.n) | (F.n % F.block_n == 0)
