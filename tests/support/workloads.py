@@ -153,6 +153,17 @@ def products():
         kernels.linear(torch.empty(num_rows, 2048, dtype=BF16), torch.empty(width, 2048, dtype=BF16), invariant=True)
 
 
+def specialised():
+    """What Hopper runs on warp-specialised kernels: each head size, and each way to load and store rows."""
+    table, lengths, starts = (torch.zeros(shape, dtype=torch.int32) for shape in [(1, 4), 1, 2])
+    for size in 128, 256:
+        q, cache = torch.empty(1, 8, size, dtype=BF16), torch.empty(4, 16, 2, size, dtype=BF16)
+        kernels.paged_prefill(q, cache, cache, table, lengths, starts, gate=q, sinks=q[0, 0, :8], lse=torch.empty(1, 8))
+    x, weight = torch.empty(4, 1024, 256, dtype=BF16), torch.empty(4, 512, 256, dtype=BF16)
+    kernels.grouped_matmul(x, weight, table[0], bias=torch.empty(4, 512, dtype=BF16))
+    kernels.routed_experts(x[0], weight, weight[:, :256], torch.zeros(1024, 2).int(), torch.zeros(1024, 2))
+
+
 def quantized_products():
     """Each decoder and each size of tile, with the scales that need the most memory."""
     clamped = kernels.Activation(alpha=1.702, limit=7.0, up_offset=1.0)
@@ -299,6 +310,6 @@ def fp8():
 
 ALL = [
     *(qwen, qwen_in_tensor_mode, qwen_in_data_mode, fused_products, collectives, slot_order, dispatch_and_combine),
-    *(windowed_attention, invariant_attention, latent_attention, replicas),
+    *(windowed_attention, invariant_attention, latent_attention, replicas, specialised),
     *(attention, delta_rule, products, quantized_products, expert_gradients, rows_and_pages, fp8, between_hosts),
 ]

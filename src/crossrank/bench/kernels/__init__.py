@@ -1,5 +1,6 @@
-"""The kernels beside FlashInfer, flash-linear-attention, Liger and PyTorch, at Qwen3.5-35B-A3B's shapes in bfloat16.
+"""The kernels beside their peers, at Qwen3.5-35B-A3B's shapes in bfloat16.
 
+The peers are FlashInfer, flash-linear-attention, Liger, vLLM, cuDNN and PyTorch.
 Windowed attention has gpt-oss's shapes, and latent attention DeepSeek-V3's.
 """
 
@@ -14,6 +15,7 @@ SECTIONS = {
     "activation": dense.activation,
     "linear": dense.linear,
     "routed experts": experts.routed,
+    "routed experts of Qwen3-30B-A3B": experts.beside_vllm,
     "rotary": attention.rotary,
     "cache write": attention.cache_write,
     "paged decode": attention.decode,

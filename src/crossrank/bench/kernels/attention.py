@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -34,7 +35,7 @@ def decode(options: Options) -> Iterator[Case]:
 
 
 def prefill(options: Options) -> Iterator[Case]:
-    shapes = [(8192, 16), (8192, 64), (2048, 64)]
+    shapes = [(8192, 16), (8192, 64), (2048, 64), (8192, 64, 32, 4, 128)]  # the last has Qwen3-30B-A3B's heads
     return (_prefill(options, *shape) for shape in sizes(options, shapes, [(1024, 16)], [(32, 16)]))
 
 
@@ -121,34 +122,44 @@ def _decode(options: Options, batch: int, length: int, page_size: int) -> Case:
     return case
 
 
-def _prefill(options: Options, length: int, page_size: int) -> Case:
+def _prefill(
+    options: Options, length: int, page_size: int, heads: int = HEADS, kv_heads: int = KV_HEADS, size: int = SIZE
+) -> Case:
     table = shuffled_pages(options, 1, length, page_size)
     starts = table.new_tensor([0, length])
 
     def reference(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> Tensor:
         out, first = torch.empty_like(q[:512]), starts.clamp(max=512)
         attention_reference.paged_prefill(
-            q, k_cache, v_cache, table, first[1:], first, SIZE**-0.5, None, out, None, 0, None
+            q, k_cache, v_cache, table, first[1:], first, size**-0.5, None, out, None, 0, None
         )
         return out
 
-    q, caches = normal(options, length, HEADS, SIZE), _caches(options, length, page_size)
+    q, caches = normal(options, length, heads, size), normal(options, 2, length // page_size, page_size, kv_heads, size)
     ours = partial(kernels.paged_prefill, page_table=table, lengths=starts[1:], starts=starts)
-    num_bytes, flops = 2 * q.nbytes + length * TOKEN_BYTES, 2 * length**2 * HEADS * SIZE
-    case = Case(f"{length} tokens, pages of {page_size}", [[q, *caches]], ours, reference, num_bytes, flops)
+    num_bytes, flops = 2 * q.nbytes + caches.nbytes, 2 * length**2 * heads * size
+    case = Case(
+        f"{length} tokens, heads of {size}, pages of {page_size}", [[q, *caches]], ours, reference, num_bytes, flops
+    )
     if flashinfer := case.library("FlashInfer"):
         wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(table))
         pages = _flashinfer_pages(table, page_size)
-        wrapper.plan(starts, *pages, HEADS, KV_HEADS, SIZE, page_size, causal=True, q_data_type=torch.bfloat16)
+        wrapper.plan(starts, *pages, heads, kv_heads, size, page_size, causal=True, q_data_type=torch.bfloat16)
         case.peers["FlashInfer"] = partial(_run_wrapper, wrapper)
-    if options.wants("dense attention", by_default=not q.is_cuda):
-        keys, values = (cache[table[0]].flatten(0, 1) for cache in caches)
+    keys, values = (cache[table[0]].flatten(0, 1) for cache in caches)
+    if not q.is_cuda or can_use_cudnn_attention(SDPAParams(*_by_head(q, keys, values), None, 0.0, True, True)):
         case.peers["cuDNN, dense" if q.is_cuda else "PyTorch, dense"] = lambda q, *_: _dense_attention(q, keys, values)
+    else:
+        case.missing.append("cuDNN doesn't take this shape here")
     return case
 
 
+def _by_head(*tensors: Tensor) -> list[Tensor]:
+    return [x[None].transpose(1, 2) for x in tensors]
+
+
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
+    q, k, v = _by_head(q, k, v)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if q.is_cuda else SDPBackend.FLASH_ATTENTION):
         return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
 

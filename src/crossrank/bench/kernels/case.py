@@ -13,7 +13,12 @@ from torch import Tensor
 from crossrank.bench import Options, timing
 from crossrank.bench.report import Row
 
-_MODULES = {"FlashInfer": "flashinfer", "fla": "fla.ops.gated_delta_rule", "Liger": "liger_kernel.ops.fused_moe"}
+_MODULES = {
+    "FlashInfer": "flashinfer",
+    "fla": "fla.ops.gated_delta_rule",
+    "Liger": "liger_kernel.ops.fused_moe",
+    "vLLM": "vllm.model_executor.layers.fused_moe.fused_moe",
+}
 
 
 @dataclass
@@ -27,6 +32,8 @@ class Case:
     num_bytes: float
     flops: float = 0
     peers: dict[str, Callable[..., Tensor]] = field(default_factory=dict)
+    # Peers that are set up for each of `inputs` beforehand: their calls, and their result for the first.
+    prepared: dict[str, tuple[Sequence[timing.Call], Tensor]] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
     graph: bool = True  # false where a peer waits for the host
 
@@ -42,10 +49,11 @@ class Case:
 
     def measure(self, options: Options) -> Row:
         self.check()
-        candidates = {
+        candidates: dict[str, Sequence[timing.Call]] = {
             name: [functools.partial(function, *inputs) for inputs in self.inputs]
             for name, function in {"ours": self.ours, **self.peers}.items()
         }
+        candidates |= {name: calls for name, (calls, _) in self.prepared.items()}
         times = timing.compare(candidates, options.device, seconds=options.seconds, graph=self.graph)
         floor = None if options.quick else timing.floor(options.device, self.num_bytes, self.flops)
         return Row.of(self.name, times, floor, "; ".join(self.missing))
@@ -56,6 +64,8 @@ class Case:
         self._compare("crossrank", ours[: len(expected)], "the reference", expected)
         for name, peer in self.peers.items():
             self._compare(name, self._result(peer).reshape(ours.shape), "crossrank", ours)
+        for name, (_, result) in self.prepared.items():
+            self._compare(name, result.float(), "crossrank", ours)
 
     def _result(self, function: Callable[..., Tensor]) -> Tensor:
         return function(*(tensor.clone() for tensor in self.inputs[0])).float()

@@ -1,4 +1,7 @@
-"""The expert layer: top 8 of 256 experts of width 512 (on the CPU, of 32), with the routing given."""
+"""The expert layer: top 8 of 256 experts of width 512 (on the CPU, of 32), with the routing given.
+
+Qwen3-30B-A3B's has 128 experts of width 768.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -19,9 +22,7 @@ HIDDEN, TOP_K = 2048, 8
 
 def routed(options: Options) -> Iterator[Case]:
     """Liger waits for the host, so it can't be captured: its rows time eager calls, ours too."""
-    num_experts, width = sizes(options, (256, 512), (32, 512), (8, 16))
-    w13 = normal(options, num_experts, 2 * width, HIDDEN).mul_(HIDDEN**-0.5)
-    w2 = normal(options, num_experts, HIDDEN, width).mul_(width**-0.5)
+    w13, w2 = _weights(options, *sizes(options, (256, 512), (32, 512), (8, 16)))
     # Liger tunes its tiles once, at its first call, so the largest size comes first.
     for num_tokens in sizes(options, (8192, 1024, 128, 16, 1), (512, 8, 1), (3,)):
         case = _routed(options, num_tokens, w13, w2)
@@ -30,6 +31,25 @@ def routed(options: Options) -> Iterator[Case]:
         if liger:
             peer = partial(_liger_layer, liger.LigerFusedMoEFunction, w13, w2)
             yield dataclasses.replace(case, name=f"{case.name}, eager", peers={"Liger": peer}, graph=False)
+
+
+def beside_vllm(options: Options) -> Iterator[Case]:
+    """Our whole layer against two products alone."""
+    num_experts, width = sizes(options, (128, 768), (32, 768), (8, 16))
+    w13, w2 = _weights(options, num_experts, width)
+    for num_tokens in sizes(options, (1, 4, 16, 128, 512, 2048, 8192), (1, 128), (3,)):
+        case = _routed(options, num_tokens, w13, w2)
+        if vllm := case.library("vLLM"):
+            from crossrank.bench.kernels.vllm_experts import Products  # which loads Triton
+
+            calls = [Products(vllm, w13, w2, *inputs) for inputs in case.inputs]
+            case.prepared["vLLM's two products"] = calls, calls[0].result
+        yield case
+
+
+def _weights(options: Options, num_experts: int, width: int) -> tuple[Tensor, Tensor]:
+    w13 = normal(options, num_experts, 2 * width, HIDDEN).mul_(HIDDEN**-0.5)
+    return w13, normal(options, num_experts, HIDDEN, width).mul_(width**-0.5)
 
 
 def _routed(options: Options, num_tokens: int, w13: Tensor, w2: Tensor) -> Case:

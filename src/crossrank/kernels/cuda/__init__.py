@@ -23,6 +23,11 @@ def launch_options(tensor: Tensor) -> dict[str, bool]:
     return {"enable_fp_fusion": True, **early_start(tensor)}
 
 
+def is_aligned(tensor: Tensor) -> bool:
+    """As Triton's vector loads and the tensor copy engine need it."""
+    return tensor.data_ptr() % 16 == 0 and all(stride and stride % 16 == 0 for stride in tensor.stride()[:-1])
+
+
 def tiling(out: Tensor, size: int) -> tuple[tuple[int], dict[str, int]]:
     """The grid and the constants with which `tile_place` covers the rows of `out` in tiles of `size` elements."""
     width = out.shape[-1]

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from crossrank.kernels.attention.cuda import tiles
+from crossrank.kernels.attention.cuda import hopper, tiles
 from crossrank.kernels.attention.cuda.softmax import (
     LOG2_E,
     Form,
@@ -15,6 +15,8 @@ from crossrank.kernels.attention.cuda.softmax import (
     pages_are_valid,
     store_result,
 )
+from crossrank.kernels.cuda import is_aligned
+from crossrank.kernels.cuda.hopper import can_specialise
 from crossrank.kernels.sequences.cuda import find_tile, max_tiles
 from crossrank.toolchain.cuda.cards import limits_of
 from crossrank.toolchain.cuda.jit import Strided
@@ -29,12 +31,17 @@ def paged_prefill(
 ):
     num_tokens, num_heads, size = q.shape
     num_pages, page_size, num_kv_heads, _ = k_cache.shape
+    outputs = Outputs.of(gate, out, lse, sinks)
+    is_usual = size in hopper.TILES and q.itemsize == 2 and scale > 0 and not window and not invariant
+    tensors = (tensor for tensor in (q, k_cache, v_cache, gate, out) if tensor is not None)
+    if is_usual and can_specialise(limits_of(q.device)) and all(map(is_aligned, tensors)):
+        return hopper.paged_prefill(q, k_cache, v_cache, page_table, lengths, starts, scale, outputs)
     block_d = max(16 if q.element_size() == 4 else 64, next_power_of_2(size))
     tile = (tiles.for_invariant_prefill if invariant else tiles.for_prefill)(block_d, q.dtype, limits_of(q.device))
     group = num_heads // num_kv_heads
     _prefill[(max_tiles(num_tokens * group, len(lengths), tile.rows) * num_kv_heads,)](
         Strided.of(q), as_cache(k_cache), as_cache(v_cache), page_table, lengths, starts,
-        Outputs.of(gate, out, lse, sinks), num_tokens, len(lengths), page_table.shape[1], num_pages, scale * LOG2_E,
+        outputs, num_tokens, len(lengths), page_table.shape[1], num_pages, scale * LOG2_E,
         Form(num_kv_heads, group, size, page_size, tile.rows, tile.places, block_d, window, invariant),
         num_warps=tile.num_warps, num_stages=tile.num_stages, enable_fp_fusion=not invariant,
     )  # fmt: skip

@@ -167,13 +167,7 @@ def empty_softmax(ROWS: tl.constexpr, BLOCK_D: tl.constexpr):
 def store_result(acc, peak, total, tokens, heads, dims, mask, outputs, D: tl.constexpr):
     """`acc` is [rows, dims]; the rest is one value a row. A row that saw nothing gets zeros."""
     inside = mask[:, None] & (dims < D)[None, :]
-    if outputs.sinks is not None:
-        sinks = widen(tl.load(outputs.sinks + heads, mask, 0.0)) * _LOG2_E
-        new_peak = tl.maximum(peak, sinks)
-        decay = tl.exp2(peak - new_peak)
-        acc, peak, total = acc * decay[:, None], new_peak, total * decay + tl.exp2(sinks - new_peak)
-    peak, total = tl.where(total == 0, -float("inf"), peak), tl.where(total == 0, 1.0, total)
-    result = acc * (1 / total)[:, None] + 0.0  # which drops a zero's sign: masked values can change it
+    result, peak, total = normalise(acc, peak, total, heads, mask, outputs.sinks)
     if outputs.gate.ptr is not None:
         gate = tl.load(
             outputs.gate.ptr
@@ -186,9 +180,23 @@ def store_result(acc, peak, total, tokens, heads, dims, mask, outputs, D: tl.con
         outputs.out.ptr + (tokens * outputs.out.strides[0] + heads * outputs.out.strides[1])[:, None] + dims[None, :]
     )
     tl.store(out_ptrs, narrow(result, outputs.out.ptr.dtype.element_ty), inside)
-    if outputs.lse.ptr is not None:
-        tl.store(
-            outputs.lse.ptr + tokens * outputs.lse.strides[0] + heads,
-            (peak + tl.log2(total)) * 0.6931471805599453,
-            mask,
-        )
+    store_lse(peak, total, tokens, heads, mask, outputs.lse)
+
+
+@device_function
+def normalise(acc, peak, total, heads, mask, sinks_ptr):
+    """The rows' results, with the peaks and totals that include their sinks."""
+    if sinks_ptr is not None:
+        sinks = widen(tl.load(sinks_ptr + heads, mask, 0.0)) * _LOG2_E
+        new_peak = tl.maximum(peak, sinks)
+        decay = tl.exp2(peak - new_peak)
+        acc, peak, total = acc * decay[:, None], new_peak, total * decay + tl.exp2(sinks - new_peak)
+    peak, total = tl.where(total == 0, -float("inf"), peak), tl.where(total == 0, 1.0, total)
+    result = acc * (1 / total)[:, None] + 0.0  # which drops a zero's sign: masked values can change it
+    return result, peak, total
+
+
+@device_function
+def store_lse(peak, total, tokens, heads, mask, lse):
+    if lse.ptr is not None:
+        tl.store(lse.ptr + tokens * lse.strides[0] + heads, (peak + tl.log2(total)) * 0.6931471805599453, mask)

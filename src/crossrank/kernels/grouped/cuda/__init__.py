@@ -8,10 +8,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from crossrank.kernels.cuda import await_inputs, launch_options
+from crossrank.kernels.cuda import await_inputs, is_aligned, launch_options
+from crossrank.kernels.cuda.hopper import can_specialise
 from crossrank.kernels.cuda.schedule import Schedule, finish_tile, layout_of, load_tile, plan, row_ptrs
 from crossrank.kernels.grouped import reference
-from crossrank.kernels.grouped.cuda import tiles
+from crossrank.kernels.grouped.cuda import hopper, tiles
 from crossrank.kernels.weight.cuda import matrices
 from crossrank.kernels.weight.cuda.tiles import FP8_ROWS
 from crossrank.kernels.weight.storage import Storage
@@ -31,7 +32,7 @@ def grouped_matmul(
     # The padded layout has room for every token in every expert; an expert typically gets a sixteenth of them.
     rows_an_expert = x.shape[1] / 16 if x.ndim == 3 else len(x) / len(sizes)
     schedule = plan(x, sizes, offsets, tile_rows(rows_an_expert, out.dtype, weight))
-    multiply(x, weight, schedule, out, bias=bias, gating=gating, scales=scales)
+    multiply(x, weight, schedule, out, bias=bias, gating=gating, scales=scales, invariant=invariant)
 
 
 def tile_rows(rows_an_expert: float, dtype: torch.dtype, *weights: Tensor | Storage) -> int:
@@ -51,6 +52,7 @@ def multiply(
     scales: Tensor | None = None,
     row_to_slot: Tensor | None = None,
     top_k: int = 1,
+    invariant: bool = False,
 ) -> None:
     """With `row_to_slot`, x is in token order and row r is its token row_to_slot[r] // top_k."""
     if isinstance(weight, Storage):
@@ -60,6 +62,9 @@ def multiply(
     if scales is not None and limits.capability < 89:
         x = x.view(torch.uint8)  # Triton refuses even a pointer to FP8 there
     tuned = weight.itemsize == 2 and depth > 0 and is_aligned(x) and is_aligned(weight)
+    is_large = tuned and schedule.tile_rows == hopper.TILE_ROWS and depth % hopper.DEPTH == 0 and width % 16 == 0
+    if is_large and can_specialise(limits) and is_aligned(out) and scales is None and not invariant:
+        return hopper.multiply(x, weight, schedule, out, bias, gating, row_to_slot, top_k)
     tile = tiles.for_product(schedule.tile_rows, weight.itemsize, tuned, schedule.max_tiles, limits)
     columns = tile.n // halves
     weight_blocks = x_blocks = None
@@ -76,11 +81,6 @@ def multiply(
         TOP_K=top_k, N=width, K=depth, BLOCK_M=schedule.tile_rows, BLOCK_N=columns, BLOCK_K=tile.k,
         num_warps=tile.num_warps, num_stages=tile.num_stages, **launch_options(x),
     )  # fmt: skip
-
-
-def is_aligned(tensor: Tensor) -> bool:
-    """As Triton's vector loads and the tensor copy engine need it."""
-    return tensor.data_ptr() % 16 == 0 and all(stride and stride % 16 == 0 for stride in tensor.stride()[:-1])
 
 
 @triton.jit

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossrank.kernels.cuda import await_inputs, launch_options
+from crossrank.kernels.cuda import await_inputs, is_aligned, launch_options
 from crossrank.kernels.cuda.schedule import Schedule, fill, load_tile, most_tiles
-from crossrank.kernels.grouped.cuda import is_aligned, multiply, tiles
+from crossrank.kernels.grouped.cuda import multiply, tiles
 from crossrank.numerics.cuda import dot, narrow, widen
 from crossrank.toolchain.cuda.cards import limits_of
 from crossrank.toolchain.cuda.sizes import cdiv

@@ -1,0 +1,34 @@
+"""Everything that crossrank uses of Gluon, Triton's experimental dialect with explicit layouts and synchronisation.
+
+Its kernels can't run in the interpreter. `tests/kernels/test_hopper.py` compiles them and checks their machine code.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+__all__ = [
+    "TensorDescriptor",
+    "async_copy",
+    "fence_async_shared",
+    "gl",
+    "gluon",
+    "mbarrier",
+    "sync_warps",
+    "tma",
+    "warpgroup_mma",
+    "warpgroup_mma_init",
+    "warpgroup_mma_wait",
+]
+
+# A barrier among the warps of one role. Triton 3.7 renamed it.
+sync_warps = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier
