@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from crossrank.kernels.cuda import await_inputs, gated, launch_options
+from crossrank.kernels.cuda import await_inputs, gated, launch_options, prefetch_rows
 from crossrank.kernels.cuda.hopper import (
     COPY_LAYOUT,
     ROWS,
@@ -44,7 +44,7 @@ from crossrank.toolchain.gluon_private import (
 TILE_ROWS, DEPTH = 128, 64
 _M, _N, _K = gl.constexpr(TILE_ROWS), gl.constexpr(256), gl.constexpr(DEPTH)
 _PART = gl.constexpr(128)  # columns that are stored at once
-TUNING = {"stages": 4, "tma_rows": True, "tma_out": True}
+TUNING = {"stages": 4, "tma_rows": True, "tma_out": True, "prefetch": 0}
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,6 +55,8 @@ class _Form(Constants):
     num_steps: int  # in a job
     top_k: int
     stages: int
+    num_experts: int
+    prefetch: int  # depth of the first job's weights that is asked for while the slots are still being sorted
 
 
 class _Stages(NamedTuple):
@@ -77,17 +79,19 @@ def multiply(
         x_blocks = TensorDescriptor.from_tensor(x, [TILE_ROWS, DEPTH], tile_layout(2))
     if out.ndim == 2 and TUNING["tma_out"]:
         out_blocks = TensorDescriptor.from_tensor(out, [ROWS.value, _PART.value], tile_layout(2))
-    form = _Form(width, columns, cdiv(width, columns), depth // DEPTH, top_k, TUNING["stages"])
+    prefetch = min(TUNING["prefetch"], depth) if gating and row_to_slot is not None else 0
+    form = _Form(width, columns, cdiv(width, columns), depth // DEPTH, top_k, TUNING["stages"], num_experts, prefetch)
     _multiply_by_roles[(min(schedule.max_tiles * form.num_blocks, limits_of(x.device).multiprocessors),)](
-        layout_of(x), x_blocks, row_to_slot, weight_blocks, Strided.of(bias), layout_of(out), out_blocks,
-        schedule.table, form, GATING=tuple(gating) or None, num_warps=WARPS.value, **launch_options(x),
+        layout_of(x), x_blocks, row_to_slot, layout_of(weight), weight_blocks, Strided.of(bias), layout_of(out),
+        out_blocks, schedule.table, form, GATING=tuple(gating) or None, num_warps=WARPS.value, **launch_options(x),
     )  # fmt: skip
 
 
 @gluon.jit
 def _multiply_by_roles(
-    x, x_blocks, row_to_slot_ptr, weight_blocks, bias, out, out_blocks, table_ptr, F: gl.constexpr, GATING: gl.constexpr
-):
+    x, x_blocks, row_to_slot_ptr, weight, weight_blocks, bias, out, out_blocks, table_ptr,
+    F: gl.constexpr, GATING: gl.constexpr,
+):  # fmt: skip
     DTYPE: gl.constexpr = weight_blocks.dtype
     stages = _Stages(
         new_ring(F.stages, THREADS + 1 if x_blocks is None else 1),
@@ -96,6 +100,12 @@ def _multiply_by_roles(
     )
     results = gl.allocate_shared_memory(DTYPE, [2, ROWS, _PART], tile_layout(2))
     fence_async_shared()
+    if F.prefetch > 0:  # a guess, which is right if every expert has one tile
+        expert = gl.minimum(gl.program_id(0) // F.num_blocks, F.num_experts - 1)
+        first = gl.program_id(0) % F.num_blocks * F.columns
+        for half in gl.static_range(2):
+            ptr = row_ptrs(weight, expert, first + half * F.width)
+            prefetch_rows(ptr, weight[2], gl.minimum(F.width - first, F.columns), F.prefetch)
     await_inputs()
     num_jobs = gl.load(table_ptr) * F.num_blocks
     if gl.program_id(0) < num_jobs:
@@ -129,6 +139,7 @@ def _loader(stages, x, x_blocks, row_to_slot_ptr, weight_blocks, table_ptr, num_
             x_ptrs = row_ptrs(x, expert, src_row)[:, None] + gl.arange(0, _K, gl.SliceLayout(0, COPY_LAYOUT))[None, :]
         for depth in range(0, F.num_steps * _K, _K):
             stage = await_empty(stages.ring, step)
+            sync_warps()  # one thread starts the copies, and must not leave a warp of its own a round behind
             full = stages.ring.full.index(stage)
             mbarrier.expect(full, 2 * _K * (_N if x_blocks is None else _N + _M))
             tma.async_copy_global_to_shared(weight_blocks, [expert, 0, first, depth], full, stages.weights.index(stage))
