@@ -38,7 +38,7 @@ def test_the_workloads_launch_every_kernel(launches):
     source = "".join(file.read_text() for file in Path(crossrank.__file__).parent.rglob("*.py") if "cuda" in str(file))
     jitted = re.findall(r"^@(?:triton|gluon)\.jit.*\n(?: .*\n|\)\n)*def (\w+)", source, re.MULTILINE)
     called = re.findall(r"(?<!def )(?<![.\w])(\w+)\(", source)
-    called += re.findall(r"\((\w+), \(", source)  # the roles of a warp-specialised kernel
+    called += re.findall(r"^ +\((_\w+), \(", source, re.MULTILINE)  # the roles of a warp-specialised kernel
     launched = {name for name, _ in launches}
     assert launched <= set(jitted) and set(jitted) - set(called) <= launched
 

@@ -147,19 +147,21 @@ def _prefill(
         wrapper.plan(starts, *pages, heads, kv_heads, size, page_size, causal=True, q_data_type=torch.bfloat16)
         case.peers["FlashInfer"] = partial(_run_wrapper, wrapper)
     keys, values = (cache[table[0]].flatten(0, 1) for cache in caches)
-    if not q.is_cuda or can_use_cudnn_attention(SDPAParams(*_by_head(q, keys, values), None, 0.0, True, True)):
+    if not q.is_cuda or can_use_cudnn_attention(
+        SDPAParams(_by_head(q), _by_head(keys), _by_head(values), None, 0.0, True, True)
+    ):
         case.peers["cuDNN, dense" if q.is_cuda else "PyTorch, dense"] = lambda q, *_: _dense_attention(q, keys, values)
     else:
         case.missing.append("cuDNN doesn't take this shape here")
     return case
 
 
-def _by_head(*tensors: Tensor) -> list[Tensor]:
-    return [x[None].transpose(1, 2) for x in tensors]
+def _by_head(x: Tensor) -> Tensor:
+    return x[None].transpose(1, 2)
 
 
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    q, k, v = _by_head(q, k, v)
+    q, k, v = map(_by_head, (q, k, v))
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if q.is_cuda else SDPBackend.FLASH_ATTENTION):
         return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
 
