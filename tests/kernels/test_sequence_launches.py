@@ -159,5 +159,5 @@ def test_real_shapes_compile_for_sm90_once_for_all_token_counts(backend):
     assert len(set(names)) == 12
     assert sorted(names) == sorted([*set(names), "_conv"])  # the step and the ragged form
     for kernel in compiled:
-        assert ("wgmma" in kernel.ptx) == (kernel.name in ("_prefill", "_prepare", "_scan"))
-        assert ("cp.async" in kernel.ptx) >= (kernel.name in ("_prefill", "_decode_parts", "_scan"))
+        assert ("wgmma" in kernel.ptx) == (kernel.name in ("_prefill_by_roles", "_prepare", "_scan"))
+        assert ("cp.async" in kernel.ptx) >= (kernel.name in ("_prefill_by_roles", "_decode_parts", "_scan"))
