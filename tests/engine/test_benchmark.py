@@ -34,3 +34,11 @@ def test_the_serving_section_runs(tmp_path):
     assert main(["bench", "generate", "--only", "serving", "--ranks", "1", "--quick", "--report", str(tmp_path)]) == 0
     tables = json.loads((tmp_path / "generate.json").read_text())["tables"]
     assert [list(row["peers"]) for table in tables for row in table["rows"]] == [["generate"], ["first turn"]]
+
+
+@pytest.mark.slow
+def test_the_saturated_section_runs(tmp_path):
+    pytest.importorskip("fastapi")
+    assert main(["bench", "generate", "--only", "saturated", "--quick", "--report", str(tmp_path)]) == 0
+    plain, fp8 = json.loads((tmp_path / "generate.json").read_text())["tables"]
+    assert "fp8" in fp8["title"] and plain["rows"][0]["ours"] > 0 and fp8["rows"][0]["ours"] > 0

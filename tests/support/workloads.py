@@ -21,6 +21,7 @@ from crossrank.ep import ExpertParallel, Placement
 from crossrank.kernels import routes
 from crossrank.kernels.dense.cuda import library
 from crossrank.kernels.lookup import look_up
+from crossrank.kernels.projection import AddedNorm, Convolution, project
 from crossrank.models.batch import Capacity
 from crossrank.models.loading.tensors import RandomTensors
 from crossrank.models.loading.weights import Weights
@@ -151,6 +152,19 @@ def products():
             kernels.grouped_matmul(x.to(FP8), weight, sizes, scales=torch.empty(num_rows, 16), swiglu=True)
     for num_rows, width in (1, 128), (1, 4096), (64, 128), (64, 2048), (64, 4096), (512, 4096), (8192, 4096):
         kernels.linear(torch.empty(num_rows, 2048, dtype=BF16), torch.empty(width, 2048, dtype=BF16), invariant=True)
+
+
+def one_token():
+    """The invariant forms, which Qwen doesn't launch, and the longest rows."""
+    for dtype, depth, invariant in (BF16, 2048, True), (torch.float32, 2048, True), (torch.float32, 8192, False):
+        x, weight = torch.empty(1, depth, dtype=dtype), torch.empty(4096, depth, dtype=dtype)
+        conv = Convolution(weight[:64, :4], weight[:3, :64].T[None], torch.zeros(1, dtype=torch.int32))
+        norm = AddedNorm(x, x[0], 1e-6, 1.0, x, x)
+        project(x, weight, norm=norm, conv=conv, upcoming=weight, invariant=invariant)
+        project(x, weight[:128], norm=norm, upcoming=weight, out_dtype=torch.float32, invariant=invariant)
+        if invariant:
+            w13, w2 = torch.empty(2, 1536, depth, dtype=dtype), torch.empty(2, depth, 768, dtype=dtype)
+            kernels.routed_experts(x, w13, w2, torch.zeros(1, 8).int(), torch.zeros(1, 8), invariant=True)
 
 
 def quantized_products():
@@ -299,6 +313,6 @@ def fp8():
 
 ALL = [
     *(qwen, qwen_in_tensor_mode, qwen_in_data_mode, fused_products, collectives, slot_order, dispatch_and_combine),
-    *(windowed_attention, invariant_attention, latent_attention, replicas),
+    *(windowed_attention, invariant_attention, latent_attention, replicas, one_token),
     *(attention, delta_rule, products, quantized_products, expert_gradients, rows_and_pages, fp8, between_hosts),
 ]

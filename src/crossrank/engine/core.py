@@ -58,8 +58,8 @@ class Core:
             self._clock = time.perf_counter()
         if (step := self.scheduler.plan()) is None:
             return self._collect()
-        # Prefill and decode don't overlap, which keeps their times apart.
-        updates = self._collect() if self._queued and self._queued[0].prefill != step.prefill else []
+        # A step of prompts alone overlaps none that decodes, which keeps their times apart.
+        updates = self._collect() if self._queued and _decodes(self._queued[0]) != _decodes(step) else []
         if self.rebalancer:
             self.rebalancer.before_step()
         forward = self.runner.forward(step)
@@ -114,3 +114,7 @@ class Core:
         self.scheduler.remove(request)
         self.runner.sampler.forget(request)
         del self._requests[request.id]
+
+
+def _decodes(step: Step) -> bool:
+    return any(chunk.decodes for share in step.shares for chunk in share.chunks)

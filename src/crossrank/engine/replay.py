@@ -39,9 +39,10 @@ class Replayer:
 
     def prefill_size(self, num_tokens: int, num_sequences: int) -> tuple[int, int] | None:
         """The padded numbers of tokens and sequences, or None for a step that replaying wouldn't speed up."""
-        if not self._pads or not 0 < num_tokens <= _PREFILL_SIZES[-1]:
+        most = self._capacity.step_tokens
+        if not self._pads or not num_tokens or min(num_tokens, self._capacity.prefill_chunk) > _PREFILL_SIZES[-1]:
             return None
-        size = min(next(size for size in _PREFILL_SIZES if size >= num_tokens), self._capacity.step_tokens)
+        size = min(next((size for size in _PREFILL_SIZES if size >= num_tokens), most), most)
         return size, min(size, self._capacity.num_seats, next(8**n for n in range(8) if 8**n >= num_sequences))
 
     def run(self, key: Hashable, step: Callable[[], Tensor]) -> Tensor:

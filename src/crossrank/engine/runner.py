@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from crossrank.collectives import all_gather, broadcast
-from crossrank.engine import scoring
+from crossrank.engine import mixed, scoring
 from crossrank.engine.cache.storage import Storage
 from crossrank.engine.grammar import Lexicon
 from crossrank.engine.inputs import Inputs, StepInputs
@@ -20,6 +20,7 @@ from crossrank.engine.transfers import download
 from crossrank.models.batch import Capacity
 from crossrank.models.layers.decoder import Decoder
 from crossrank.runtime.group import Group
+from crossrank.toolchain import target
 
 
 class Forward(NamedTuple):
@@ -80,8 +81,9 @@ class Runner:
             else:
                 size = self.replayer.decode_size(len(chunks))
                 inputs = self._inputs.for_decode(chunks, size)
-            run = functools.partial(self._logits, inputs)
-            logits = run() if size is None else self.replayer.run((size, limit), run)
+            splits = step.prefill and target.uses_triton(self._group.device) and mixed.suits_split(chunks)
+            run = functools.partial(self._logits, inputs, splits)
+            logits = run() if size is None else self.replayer.run((size, limit, splits), run)
             forward = Forward(logits[: len(inputs.sample_seats)], inputs)
         self._storage.copy_states(saves)
         return forward
@@ -118,7 +120,9 @@ class Runner:
                 results.append([(token, None, ()) for token in chosen])
         return results
 
-    def _logits(self, inputs: StepInputs) -> Tensor:
+    def _logits(self, inputs: StepInputs, splits: bool) -> Tensor:
+        if splits:
+            inputs = inputs._replace(batch=mixed.split(inputs.batch, inputs.tokens))
         return self.model.vocabulary.logits(self._hidden(inputs))
 
     def _hidden(self, inputs: StepInputs) -> Tensor:

@@ -78,6 +78,13 @@ class Batch:
     # The same two for the layers with a window, if there are any. The table has -1 for pages that were taken back.
     window_locations: Tensor | None = None
     window_table: Tensor | None = None
+    # The same sequences as a decode step over the first B tokens, and as a prefill step with the others. The first has
+    # padding where the second has tokens, so a layer that uses them must write their results in this order.
+    split: "tuple[Batch, Batch] | None" = None
+
+    @property
+    def parts(self) -> "tuple[Batch, ...]":
+        return self.split or (self,)
 
     def paging(self, spec: CacheSpec) -> tuple[Tensor, Tensor]:
         """The locations and the page table of a layer that keeps `spec`."""

@@ -56,3 +56,5 @@ class Metrics(Collector):
         yield GaugeMetricFamily("crossrank_cache_pages", "Pages of the cache", stats.num_pages)
         yield GaugeMetricFamily("crossrank_cache_pages_used", "Pages that sequences hold", stats.num_used_pages)
         yield CounterMetricFamily("crossrank_preemptions", "Times that one gave up its pages", stats.num_preemptions)
+        yield CounterMetricFamily("crossrank_prefill_tokens", "Prompt tokens computed", stats.usage.prefill_tokens)
+        yield CounterMetricFamily("crossrank_decode_tokens", "Tokens decoded", stats.usage.decode_tokens)

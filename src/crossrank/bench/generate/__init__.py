@@ -8,6 +8,7 @@ import torch
 
 from crossrank.bench import Options
 from crossrank.bench.generate import invariant, quantized, routing, shapes
+from crossrank.bench.generate.saturated import saturated
 from crossrank.bench.generate.scaling import scaling
 from crossrank.bench.generate.serving import serving
 from crossrank.bench.generate.speed import beside_peers, beside_the_floor
@@ -22,6 +23,12 @@ def run(options: Options) -> Iterator[Table]:
     if options.wants("serving", by_default=False):
         with tempfile.TemporaryDirectory() as scratch:
             yield from serving(options, _choose_model(options, Path(scratch), num_copies=2))
+    for format in None, "fp8":
+        if options.wants(f"saturated-{format or 'plain'}", by_default=False):
+            with tempfile.TemporaryDirectory() as scratch:
+                setup = _choose_model(options, Path(scratch))
+                setup = Setup(setup.checkpoint, 1, random_weights=setup.random_weights, quantize=format)
+                yield from saturated(options, setup)
     if options.wants("quantized", by_default=False):
         with tempfile.TemporaryDirectory() as scratch:
             setup = _choose_model(options, Path(scratch))

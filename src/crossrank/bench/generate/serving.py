@@ -32,7 +32,7 @@ def serving(options: Options, setup: Setup) -> Iterator[Table]:
     def first_token(prompt: list[int]) -> float:
         return measure(Load(url, max_tokens=1), [prompt])["milliseconds"]["time_to_first_token"]["mean"]
 
-    with _server(options, setup, size, limits) as url:
+    with server(options, setup, size, limits) as url:
         with load(options, setup, size, "tensor", **limits) as llm:
             rates = []
             for _ in range(1 + 2 * on_gpu + num_rounds):  # the first rounds compile and record
@@ -52,10 +52,11 @@ def serving(options: Options, setup: Setup) -> Iterator[Table]:
 
 
 @contextlib.contextmanager
-def _server(options: Options, setup: Setup, size: int, limits: dict[str, int]) -> Iterator[str]:
+def server(options: Options, setup: Setup, size: int, limits: dict[str, int]) -> Iterator[str]:
     command = [sys.executable, "-m", "crossrank", "serve", os.fspath(setup.checkpoint), "--port=0", f"--ranks={size}"]
     command += [f"--device={options.device}", *(f"--{name.replace('_', '-')}={n}" for name, n in limits.items())]
     command += ["--random-weights"] * setup.random_weights + ["--mps"] * (options.mps and size > 1)
+    command += [f"--quantize={setup.quantize}"] if setup.quantize else []
     environment = {name: value for name, value in os.environ.items() if name != "CROSSRANK_API_KEY"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
         try:

@@ -9,6 +9,7 @@ from crossrank import kernels
 from crossrank.models.batch import Batch, CacheSpec, Form
 from crossrank.models.layers.output import Output
 from crossrank.models.layers.plain import Linear, Norm
+from crossrank.models.layers.residual import Residual
 from crossrank.models.layers.rotary import Rotary
 from crossrank.models.loading.config import Config
 from crossrank.models.loading.policy import Role
@@ -57,7 +58,7 @@ class Attention:
                 *(weights.stored(f"{part}.bias", height)[own] for part, (height, own) in rows.items())
             )
             output_bias = weights.stored(f"{name}.o_proj.bias", hidden)
-        self._qkv = Linear.load(weights, *qkv, bias=qkv_bias)
+        self.input = Linear.load(weights, *qkv, bias=qkv_bias)
         output = weights.matrix(f"{name}.o_proj.weight", hidden, num_heads * size)
         self.output = Output(weights, shard, output, slice(heads.start * size, heads.stop * size), output_bias)
         self._norms: dict[str, Any] = {}
@@ -77,17 +78,23 @@ class Attention:
         keys = values = Form((self._num_kv_heads, size), weights.dtype)
         self.cache_spec = CacheSpec(token=(keys, values), window=window)
 
-    def __call__(self, x: Tensor, batch: Batch, cache: tuple[Tensor, ...]) -> Tensor:
-        (keys, values), (locations, page_table) = cache, batch.paging(self.cache_spec)
-        heads, n = self._qkv(x).unflatten(1, (-1, self._size)), self._num_kv_heads
+    def __call__(self, x: Residual, batch: Batch, cache: tuple[Tensor, ...]) -> Tensor:
+        (keys, values), (locations, _) = cache, batch.paging(self.cache_spec)
+        heads, n = x.through(self.input).unflatten(1, (-1, self._size)), self._num_kv_heads
         q, k, v, gate = heads[:, : -2 * n], heads[:, -2 * n : -n], heads[:, -n:], None
         if self._gated:
             q, gate = q[:, 0::2], q[:, 1::2]
         kernels.rotary_and_cache(batch.positions, q, k, v, self.rotary.table, keys, values, locations, **self._norms)
-        context = keys, values, page_table, batch.lengths
-        if batch.starts is None:
-            return kernels.paged_decode(q, *context, gate=gate, **self._options).flatten(1)
-        return kernels.paged_prefill(q, *context, batch.starts, gate=gate, **self._options).flatten(1)
+        out = q.new_empty(q.shape)
+        for part in batch.parts:
+            context = keys, values, part.paging(self.cache_spec)[1], part.lengths
+            if part.starts is None:
+                own = slice(len(part.lengths))
+                own_gate = None if gate is None else gate[own]
+                kernels.paged_decode(q[own], *context, gate=own_gate, out=out[own], **self._options)
+            else:
+                kernels.paged_prefill(q, *context, part.starts, gate=gate, out=out, **self._options)
+        return out.flatten(1)
 
 
 def head_size(config: Config) -> int:

@@ -10,11 +10,12 @@ from torch import Tensor
 from crossrank.ep import ExpertParallel
 from crossrank.models.batch import Batch, CacheSpec, Capacity
 from crossrank.models.layers.attention import Attention
-from crossrank.models.layers.experts import DispatchedExperts
+from crossrank.models.layers.experts import DispatchedExperts, SplitExperts
 from crossrank.models.layers.latent import LatentAttention
 from crossrank.models.layers.mlp import Mlp, connect_experts, dispatched
 from crossrank.models.layers.output import Output
-from crossrank.models.layers.plain import Norm
+from crossrank.models.layers.plain import Linear, Norm
+from crossrank.models.layers.residual import Residual
 from crossrank.models.layers.vocabulary import Vocabulary
 from crossrank.models.shard import Shard
 
@@ -23,9 +24,10 @@ class Mixer(Protocol):
     """Attention or the delta rule."""
 
     cache_spec: CacheSpec
+    input: Linear  # its first product
     output: Output  # applied by the caller, to the tokens that it still needs
 
-    def __call__(self, x: Tensor, batch: Batch, cache: tuple[Tensor, ...]) -> Tensor: ...
+    def __call__(self, x: Residual, batch: Batch, cache: tuple[Tensor, ...]) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -60,14 +62,22 @@ class Decoder:
 
     def __call__(self, tokens: Tensor, batch: Batch, caches: Sequence[tuple[Tensor, ...]]) -> Tensor:
         """The hidden states of the batch's outputs, for `vocabulary.logits`."""
-        residual = self.vocabulary.embed(tokens)
-        x = self.layers[0].mixer_norm(residual)
-        next_norms = [layer.mixer_norm for layer in self.layers[1:]] + [self.final_norm]
-        for layer, cache, next_norm in zip(self.layers, caches, next_norms, strict=True):
-            x = layer.mixer(x, batch, cache)
-            if layer is self.layers[-1] and batch.outputs is not None:
+        x = Residual(self.shard, self.vocabulary.embed(tokens), self.layers[0].mixer_norm)
+        for layer, cache, following in zip(self.layers, caches, [*self.layers[1:], None], strict=True):
+            mixed = layer.mixer(x, batch, cache)
+            if following is None and batch.outputs is not None:
                 # The other tokens have now left in the caches all that later steps need of them.
-                x, residual = x[batch.outputs], residual[batch.outputs]
-            x, residual = self.shard.add_and_norm(layer.mixer.output(x), residual, layer.mlp_norm)
-            x, residual = self.shard.add_and_norm(layer.mlp(x, batch), residual, next_norm)
-        return x
+                mixed = mixed[batch.outputs]
+                x.keep(batch.outputs)
+            x.add(layer.mixer.output(mixed), layer.mlp_norm)
+            x.add(_run_mlp(layer.mlp, x, batch, following), following.mixer_norm if following else self.final_norm)
+        return x.normed()
+
+
+def _run_mlp(mlp: Mlp, x: Residual, batch: Batch, following: Layer | None) -> Tensor:
+    """The memory is idle until a token's experts are known, so the router asks for the following layer's weight."""
+    if batch.starts is None and isinstance(mlp, SplitExperts) and x.can_project(gate := mlp.router.linear):
+        upcoming = following.mixer.input.weights[0] if following else None
+        logits = x.project(gate, upcoming=upcoming, out_dtype=torch.float32)
+        return mlp.apply(x.normed(), *mlp.router.choose(logits))
+    return mlp(x.normed(), batch)

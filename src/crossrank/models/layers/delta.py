@@ -1,12 +1,16 @@
 """The gated delta rule's layer, with the heads split across ranks. Each running sequence has one seat of its states."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from crossrank import kernels
+from crossrank.kernels.projection import Convolution
 from crossrank.models.batch import Batch, CacheSpec, Form
 from crossrank.models.layers.output import Output
 from crossrank.models.layers.plain import Linear, Norm
+from crossrank.models.layers.residual import Residual
 from crossrank.models.loading.config import Config
 from crossrank.models.loading.weights import Weights
 from crossrank.models.shard import Shard
@@ -34,7 +38,7 @@ class GatedDelta:
         qkv, z = [whole[span] for span in spans], weights.matrix(f"{name}.in_proj_z.weight", widths[2], hidden)[values]
         b, a = (weights.matrix(f"{name}.in_proj_{gate}.weight", num_heads, hidden, role="gate")[heads] for gate in "ba")
         self._widths = [sum(map(len, qkv)), len(z), len(b), len(a)]
-        self._input = Linear.load(weights, *qkv, z, b, a, multiple=16)  # else Triton's loads of the result are scalar
+        self.input = Linear.load(weights, *qkv, z, b, a, multiple=16)  # else Triton's loads of the result are scalar
         conv = weights.stored(f"{name}.conv1d.weight", sum(widths), 1, _CONV_WIDTH)
         self._conv = weights.keep(*(conv[span] for span in spans))
         self._a_log, self._dt_bias = (
@@ -48,22 +52,33 @@ class GatedDelta:
         conv_state = Form((_CONV_WIDTH - 1, len(self._conv)), weights.dtype)
         self.cache_spec = CacheSpec(sequence=(conv_state, Form(self._state_shape, torch.float32)))
 
-    def __call__(self, x: Tensor, batch: Batch, cache: tuple[Tensor, ...]) -> Tensor:
-        conv_state, state = cache[0].transpose(1, 2), cache[1]
-        _, key_size, size = self._state_shape
-        qkv, z, b, a = self._input(x)[:, : sum(self._widths)].split(self._widths, dim=1)
-        seats, gates = batch.state_seats, (b, a, self._a_log, self._dt_bias)
-        if batch.starts is None:
-            qkv = kernels.causal_conv_step(qkv, self._conv, conv_state, slots=seats)
-        else:
-            qkv = kernels.causal_conv(qkv, self._conv, conv_state, batch.starts, slots=seats, fresh=batch.fresh)
-        if batch.starts is None or self._invariant:
-            y = kernels.delta_rule_step(
-                qkv, *gates, state, slots=seats, fresh=batch.fresh, starts=batch.starts, invariant=self._invariant
-            )
-        else:
-            q, k, v = qkv.split(self._qkv_widths, dim=1)
-            q, k, v = q.unflatten(1, (-1, key_size)), k.unflatten(1, (-1, key_size)), v.unflatten(1, (-1, size))
-            beta, log_alpha = kernels.delta_gates(*gates, log=True)
-            y = kernels.delta_rule(q, k, v, beta, log_alpha, state, batch.starts, slots=seats, fresh=batch.fresh)
+    def __call__(self, x: Residual, batch: Batch, cache: tuple[Tensor, ...]) -> Tensor:
+        num_heads, _, size = self._state_shape
+        qkv, z, b, a = self._convolved_inputs(x, batch, cache[0].transpose(1, 2))
+        y = qkv.new_empty(len(qkv), num_heads, size)
+        for part in batch.parts:
+            own = slice(len(part.lengths) if part.starts is None else None)
+            self._apply_rule(qkv[own], b[own], a[own], part, cache[1], y[own])
         return kernels.gated_rms_norm(y, z.unflatten(1, (-1, size)), self._norm.weight, self._norm.eps).flatten(1)
+
+    def _apply_rule(self, qkv: Tensor, b: Tensor, a: Tensor, batch: Batch, state: Tensor, out: Tensor) -> None:
+        (_, key_size, size), gates = self._state_shape, (b, a, self._a_log, self._dt_bias)
+        options: dict[str, Any] = {"slots": batch.state_seats, "fresh": batch.fresh, "out": out}
+        if batch.starts is None or self._invariant:
+            kernels.delta_rule_step(qkv, *gates, state, starts=batch.starts, invariant=self._invariant, **options)
+            return
+        q, k, v = qkv.split(self._qkv_widths, dim=1)
+        q, k, v = q.unflatten(1, (-1, key_size)), k.unflatten(1, (-1, key_size)), v.unflatten(1, (-1, size))
+        beta, log_alpha = kernels.delta_gates(*gates, log=True)
+        kernels.delta_rule(q, k, v, beta, log_alpha, state, batch.starts, **options)
+
+    def _convolved_inputs(self, x: Residual, batch: Batch, state: Tensor) -> tuple[Tensor, ...]:
+        """qkv after its convolution, then z, b and a."""
+        seats, width = batch.state_seats, sum(self._widths)
+        if batch.starts is None and x.can_project(self.input):
+            whole = x.project(self.input, conv=Convolution(self._conv, state, seats))
+            return whole[:, :width].split_with_sizes(self._widths, dim=1)
+        qkv, *others = x.through(self.input)[:, :width].split(self._widths, dim=1)
+        if batch.starts is None:
+            return kernels.causal_conv_step(qkv, self._conv, state, slots=seats), *others
+        return kernels.causal_conv(qkv, self._conv, state, batch.starts, slots=seats, fresh=batch.fresh), *others

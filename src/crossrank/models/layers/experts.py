@@ -14,6 +14,7 @@ from crossrank.ep.replicas import Directory
 from crossrank.kernels import Activation, Weight
 from crossrank.kernels.router import checked_groups
 from crossrank.models.batch import DECODE_PADDING, Batch, Capacity
+from crossrank.models.layers.plain import Linear
 from crossrank.models.shard import Shard
 
 
@@ -37,6 +38,15 @@ class Router:
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return kernels.route(x, self.gate, self.top_k, num_shared=self.num_shared, **self.options)
+
+    @property
+    def linear(self) -> Linear:
+        """The first half of a call, with float32 results. `choose` is the second."""
+        return Linear((self.gate,), self.options.get("logit_bias"), self.options.get("invariant", False))
+
+    def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        options = {name: value for name, value in self.options.items() if name not in ("logit_bias", "invariant")}
+        return kernels.router_topk(logits, self.top_k, num_shared=self.num_shared, **options)
 
 
 @dataclass(frozen=True)
@@ -91,7 +101,9 @@ class SplitExperts:
     shared: Experts | None  # apart only where their format is another, or data mode's sum must be matched
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        scores, ids = self.router(x)
+        return self.apply(x, *self.router(x))
+
+    def apply(self, x: Tensor, scores: Tensor, ids: Tensor) -> Tensor:
         if self.shared is None:
             return self.experts(x, ids, scores)
         k = self.router.top_k

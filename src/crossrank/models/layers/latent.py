@@ -14,6 +14,7 @@ from crossrank.kernels.latent import check_sizes
 from crossrank.models.batch import Batch, CacheSpec, Form
 from crossrank.models.layers.output import Output
 from crossrank.models.layers.plain import Linear, Norm
+from crossrank.models.layers.residual import Residual
 from crossrank.models.layers.rotary import Rotary
 from crossrank.models.loading.config import Config
 from crossrank.models.loading.weights import Weights
@@ -51,7 +52,7 @@ class LatentAttention:
             q_bias = bias("q_a_proj", rank) if rank else torch.zeros(len(q))
             input_bias = weights.keep(bias("kv_a_proj_with_mqa", len(kv)), q_bias)
             output_bias = bias("o_proj", hidden)
-        self._input = Linear.load(weights, kv, q, bias=input_bias)
+        self.input = Linear.load(weights, kv, q, bias=input_bias)
         self._latent_norm = Norm.load(weights, f"{name}.kv_a_layernorm", latent, _EPS)
 
         each = unrotated + value
@@ -72,13 +73,13 @@ class LatentAttention:
         self._invariant = shard.invariant
         self.cache_spec = CacheSpec(token=(Form((self._width,), weights.dtype),))
 
-    def __call__(self, x: Tensor, batch: Batch, cache: tuple[Tensor, ...]) -> Tensor:
+    def __call__(self, x: Residual, batch: Batch, cache: tuple[Tensor, ...]) -> Tensor:
         (rows,), (num_heads, latent, unrotated) = cache, self._absorb.shape
-        kv, q = self._input(x).tensor_split([self._width], 1)
+        kv, q = x.through(self.input).tensor_split([self._width], 1)
         if self._expansion:
             norm, expand = self._expansion
             q = expand(norm(q))
-        q, queries = q.unflatten(1, (num_heads, -1)), x.new_empty(len(x), num_heads, self._width)
+        q, queries = q.unflatten(1, (num_heads, -1)), kv.new_empty(len(kv), num_heads, self._width)
         kernels.latent_rotary_and_cache(
             batch.positions, q[..., unrotated:], kv, self.rotary.table, rows, batch.cache_locations,
             weight=self._latent_norm.weight, eps=_EPS, neox=self._neox, out=queries[..., latent:],
@@ -91,7 +92,7 @@ class LatentAttention:
             sums = kernels.latent_prefill(
                 *context, batch.starts, latent_size=latent, scale=self._scale, invariant=self._invariant
             )
-        values = x.new_empty(len(x), num_heads, self._to_value.shape[1])
+        values = kv.new_empty(len(kv), num_heads, self._to_value.shape[1])
         self._multiply_heads(sums, self._to_value, values)
         return values.flatten(1)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from crossrank import kernels
 from crossrank.kernels import Weight
+from crossrank.kernels.projection import can_project, project
 from crossrank.kernels.weight.matrix import Matrix
 from crossrank.models.loading.weights import Weights, are_alike
 
@@ -37,7 +38,13 @@ class Linear:
             kept.append(weights.join((height, run[0].shape[1]), placed))
         return cls(tuple(kept), bias, weights.invariant, lead)
 
+    @property
+    def is_one_product(self) -> bool:
+        return len(self.weights) == 1 and not self.lead
+
     def __call__(self, x: Tensor) -> Tensor:
+        if self.is_one_product and can_project(x, self.weights[0]):
+            return project(x, self.weights[0], self.bias, invariant=self.invariant)
         if self.lead:
             x = torch.nn.functional.pad(x, (self.lead, 0))
         if len(self.weights) == 1:

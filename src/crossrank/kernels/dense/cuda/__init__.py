@@ -51,7 +51,8 @@ def vector_products(x_ptrs, x_live, row_ptrs, row_live, K: tl.constexpr, BLOCK_K
 
 
 @device_function
-def _matrix_products(x_ptrs, x_live, row_ptrs, row_live, K: tl.constexpr, BLOCK_K: tl.constexpr):
+def matrix_products(x_ptrs, x_live, row_ptrs, row_live, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    """The same on the matrix units, which add along K in order."""
     total = tl.full((x_ptrs.shape[0], row_ptrs.shape[0]), 0.0, tl.float32)
     for start in range(0, K, BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)
@@ -80,7 +81,7 @@ def _linear(
     if BLOCK_M < 16:
         total = vector_products(x_ptr + token * x_stride, x_live, weight_ptr + n * weight_stride, row_live, K, BLOCK_K)
     else:
-        total = _matrix_products(x_ptr + token * x_stride, x_live, weight_ptr + n * weight_stride, row_live, K, BLOCK_K)
+        total = matrix_products(x_ptr + token * x_stride, x_live, weight_ptr + n * weight_stride, row_live, K, BLOCK_K)
     if bias_ptr is not None:
         total = add_bias(total, tl.load(bias_ptr + n, row_live)[None, :])
     out_ptrs = out_ptr + token[:, None] * out_stride + n[None, :]

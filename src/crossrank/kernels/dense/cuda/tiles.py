@@ -18,6 +18,7 @@ class Tile(NamedTuple):
 
 # Of the weight, fetched while the previous kernel still runs. More than this delays that kernel by more than it saves.
 PREFETCHED_BYTES = 4 << 20
+PREFETCHED_IN_ORDER = 16 << 20  # an invariant product of one token has few programs, so it waits longer for memory
 
 
 def suits_vectors(num_tokens: int, width: int, depth: int) -> bool:
@@ -35,6 +36,17 @@ def for_vectors(num_tokens: int, depth: int) -> Tile:
     k = min(next_power_of_2(max(depth, 16)), 4096)
     num_warps = 8 if k > 1024 else 4
     return Tile(1, 4096 // k, k, num_warps) if num_tokens == 1 else Tile(2, max(8192 // k, 4), k, num_warps)
+
+
+def for_whole_rows(height: int, block: int, itemsize: int, limits: Limits) -> Tile:
+    """32 KiB a program, or less where multiprocessors would otherwise be idle."""
+    rows = min((32 << 10) // (block * itemsize), next_power_of_2(cdiv(height, limits.multiprocessors)))
+    return Tile(1, rows, block, 8 if block > 1024 else 4)
+
+
+def for_slots(itemsize: int) -> Tile:
+    """For one token's experts in order: narrow, so that the programs share out evenly."""
+    return Tile(16, 32, 512 // itemsize, 2, 3)
 
 
 def for_matrices(num_tokens: int, itemsize: int) -> Tile:

@@ -9,6 +9,7 @@ from torch import Tensor
 from crossrank.kernels.cuda import await_inputs, launch_options, tile_place, tiling
 from crossrank.kernels.cuda.schedule import plan
 from crossrank.kernels.experts.cuda.direct import direct_experts
+from crossrank.kernels.experts.cuda.ordered import ordered_experts
 from crossrank.kernels.grouped.cuda import multiply, tile_rows
 from crossrank.kernels.permute.cuda import combine_rows, expert_index
 from crossrank.kernels.weight.cuda.matrices import decoded
@@ -19,6 +20,8 @@ def routed_experts(
     x: Tensor, w13: Tensor | Storage, w2: Tensor | Storage, ids: Tensor, weights: Tensor, first_expert: int,
     b13: Tensor | None, b2: Tensor | None, gating: Sequence[float], invariant: bool, out: Tensor,
 ) -> None:  # fmt: skip
+    if invariant and len(x) == 1 and isinstance(w13, Tensor) and isinstance(w2, Tensor) and w2.shape[2]:
+        return ordered_experts(x, w13, w2, ids, weights, first_expert, b13, b2, gating, out)
     if invariant:
         return grouped_experts(x, decoded(w13), decoded(w2), ids, weights, first_expert, b13, b2, gating, out)
     # Direct reading repeats the weights of about slots² / 2E experts; sorting costs as much as 8 of them.

@@ -1,0 +1,63 @@
+"""One token's product with a model's weight, joined with the steps around it. It is private, and only for GPUs.
+
+A launch costs such a step about as much as reading 5 MB, so this does in one what `add_rms_norm`, `linear` and
+`causal_conv_step` do in three. Those define it, roundings included. It reads the weights before the kernels ahead of it
+have ended, so none of those may write them.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from crossrank.kernels.weight import Weight, operand
+from crossrank.toolchain import target
+
+_LONGEST_ROW = 8192  # a program holds whole rows
+
+
+class AddedNorm(NamedTuple):
+    """Before the product: the RMS norm of x + residual. Every program reads `residual`, so the sum goes to `total`."""
+
+    residual: Tensor
+    weight: Tensor
+    eps: float
+    offset: float
+    total: Tensor
+    normed: Tensor
+
+
+class Convolution(NamedTuple):
+    """After the product: `causal_conv_step` on its first columns, as many as `weight` has rows."""
+
+    weight: Tensor
+    state: Tensor
+    seats: Tensor
+
+
+def can_project(x: Tensor, weight: Tensor | Weight) -> bool:
+    if not (target.uses_triton(x.device) and isinstance(weight, Tensor) and weight.numel()):
+        return False
+    return x.shape == (1, weight.shape[1]) and x.shape[1] <= _LONGEST_ROW and x.stride(1) == weight.stride(1) == 1
+
+
+def project(
+    x: Tensor,
+    weight: Tensor | Weight,
+    bias: Tensor | None = None,
+    *,
+    norm: AddedNorm | None = None,
+    conv: Convolution | None = None,
+    upcoming: Tensor | Weight | None = None,
+    out_dtype: torch.dtype | None = None,
+    invariant: bool = False,
+) -> Tensor:
+    """x · weightᵀ + bias. Part of an `upcoming` weight is brought into L2, for when small kernels follow this one."""
+    if not can_project(x, weight):
+        raise ValueError(f"project takes one token on a GPU, and a plain weight of at most {_LONGEST_ROW} columns")
+    out = x.new_empty(1, len(weight), dtype=out_dtype)
+    if isinstance(upcoming, Weight):
+        upcoming = stored if isinstance(stored := operand(upcoming), Tensor) else stored.codes.data
+    with torch.cuda.device_of(x):
+        target.implementation(__name__, x.device).project(x, weight, bias, norm, conv, upcoming, invariant, out)
+    return out
