@@ -22,6 +22,8 @@ from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 _UPCOMING_BYTES = 12 << 20
 _PIECE_BYTES = 4096
+_NUM_FETCHERS = 128
+_REGISTERS = 64  # so that four programs of 8 warps share a multiprocessor
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,7 +35,7 @@ class _Form(Constants):
     step: int  # of the depth in the invariant form, else 0
     channels: int  # that are convolved
     prefetching: int  # the first programs of the invariant form, which ask for their rows early
-    pieces: int  # of the upcoming weight, for each program
+    pieces: int  # of the upcoming weight, for each further program
     piece: int  # in elements
 
 
@@ -48,21 +50,21 @@ def project(
     else:
         tile = tiles.for_whole_rows(height, block, x.itemsize, limits)
     num_programs = cdiv(height, tile.n)
-    # Pieces from all over the weight, so that its product reads from L2 and from memory at once.
+    # Further programs ask for pieces from all over the upcoming weight, whose product then reads L2 and memory at once.
     pieces = piece = spacing = 0
     if upcoming is not None and upcoming.is_contiguous():
         piece, count = _PIECE_BYTES // upcoming.itemsize, upcoming.nbytes // _PIECE_BYTES
-        pieces = min(min(count, _UPCOMING_BYTES // _PIECE_BYTES) // num_programs, 32 * tile.num_warps)
-        spacing = count // max(pieces * num_programs, 1) * piece
+        pieces = min(min(count, _UPCOMING_BYTES // _PIECE_BYTES) // _NUM_FETCHERS, 32 * tile.num_warps)
+        spacing = count // max(pieces * _NUM_FETCHERS, 1) * piece
     form = _Form(
         height, depth, tile.n, block, min(tile.k, block) if invariant else 0, len(conv.weight) if conv else 0,
         tiles.PREFETCHED_IN_ORDER // (tile.n * depth * x.itemsize) if invariant else 0, pieces, piece,
     )  # fmt: skip
     copies = x.new_empty(num_programs, block) if invariant and norm else None
-    _project[(num_programs,)](
+    _project[(num_programs + (_NUM_FETCHERS if pieces else 0),)](
         x, weight, weight.stride(0), bias, out, norm, copies,
         conv and (conv.weight.contiguous(), Strided.of(conv.state), conv.seats), len(conv.state) if conv else 0,
-        upcoming if pieces else None, spacing, form,
+        upcoming if pieces else None, spacing, form, maxnreg=None if invariant or depth % 16 else _REGISTERS,
         num_warps=tile.num_warps, num_stages=tile.num_stages, enable_fp_fusion=not invariant, **early_start(x),
     )  # fmt: skip
 
@@ -73,6 +75,12 @@ def _project(
     F: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
+    if upcoming_ptr is not None:
+        fetcher = program - (F.height + F.rows - 1) // F.rows
+        if fetcher >= 0:
+            await_inputs()  # until then the memory is busy
+            prefetch_rows(upcoming_ptr + fetcher * F.pieces * spacing, spacing, F.pieces, F.piece)
+            return
     first, k = program * F.rows, tl.arange(0, F.block)[None, :]
     n = first + tl.arange(0, F.rows)
     live, inside = (n < F.height) | (F.height % F.rows == 0), (k < F.depth) | (F.depth == F.block)
@@ -93,8 +101,6 @@ def _project(
         x = _add_and_norm(x_ptr, norm, factor, k, inside, F)
     elif F.step == 0:
         x = tl.load(x_ptr + k, inside, 0.0)
-    if upcoming_ptr is not None:
-        prefetch_rows(upcoming_ptr + program * F.pieces * spacing, spacing, F.pieces, F.piece)
     if F.step == 0:
         total = tl.sum(widen(rows) * widen(x), 1)
     else:
@@ -144,7 +150,9 @@ def _load_history(conv, num_seats, n, F: tl.constexpr):
     seat, _resumed, present, absent = find_seat(seats_ptr, None, 0, num_seats)
     ptrs, inputs = (), ()  # type: tuple, tuple
     for age in tl.static_range(3):
-        ptrs += (state.ptr + seat * state.strides[0] + n * state.strides[1] + tl.cast(state.strides[2], tl.int64) * age,)
+        ptrs += (
+            state.ptr + seat * state.strides[0] + n * state.strides[1] + tl.cast(state.strides[2], tl.int64) * age,
+        )
         inputs += (tl.load(ptrs[age], present & (n < F.channels), 0.0),)
     return ptrs, inputs, present, absent
 

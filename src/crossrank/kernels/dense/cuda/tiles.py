@@ -41,7 +41,7 @@ def for_vectors(num_tokens: int, depth: int) -> Tile:
 def for_whole_rows(height: int, block: int, itemsize: int, limits: Limits) -> Tile:
     """32 KiB a program, or less where multiprocessors would otherwise be idle."""
     rows = min((32 << 10) // (block * itemsize), next_power_of_2(cdiv(height, limits.multiprocessors)))
-    return Tile(1, rows, block, 8 if block > 1024 else 4)
+    return Tile(1, rows, block, 8 if rows * block > 2048 else 4)
 
 
 def for_slots(itemsize: int) -> Tile:
