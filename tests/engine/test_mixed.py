@@ -24,13 +24,13 @@ def test_a_sequence_belongs_to_one_part():
 
 
 def logits_and_splits(group, folder, least_decodes):
-    settings = {"dtype": "float32", "max_batch": 3, "prefill_chunk": 3}
+    settings = {"dtype": "float32", "max_batch": 2, "prefill_chunk": 4}
     with (
         mock.patch.object(mixed, "_LEAST_DECODES", least_decodes),
         mock.patch.object(mixed, "split", wraps=mixed.split) as split,
     ):
         prompts = [[1, 2], [3, 4, 5, 6, 7, 8]]
-        return generation.generate_with_logits(group, folder, settings, prompts, 3)[1], split.call_count
+        return generation.generate_with_logits(group, folder, settings, prompts, 2)[1], split.call_count
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """A server's steady throughput, with as many long requests at once as its memory holds.
 
 Each client sends its next request when the last has ended. Equal requests that began together would stay in waves, so
-the first ones are cut to be partway through their answers, with evenly spread ends. Once the cache is full, the server's
+the first are cut to be partway through their answers, with evenly spread ends. When the cache is full, the server's
 own counters are read at two of those ends. Of the rates of prompt and output tokens, the one that lags is reported.
 """
 

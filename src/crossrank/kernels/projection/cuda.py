@@ -23,7 +23,6 @@ from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 _UPCOMING_BYTES = 12 << 20
 _PIECE_BYTES = 4096
 _NUM_FETCHERS = 128
-_REGISTERS = 64  # so that four programs of 8 warps share a multiprocessor
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,7 +63,7 @@ def project(
     _project[(num_programs + (_NUM_FETCHERS if pieces else 0),)](
         x, weight, weight.stride(0), bias, out, norm, copies,
         conv and (conv.weight.contiguous(), Strided.of(conv.state), conv.seats), len(conv.state) if conv else 0,
-        upcoming if pieces else None, spacing, form, maxnreg=None if invariant or depth % 16 else _REGISTERS,
+        upcoming if pieces else None, spacing, form,
         num_warps=tile.num_warps, num_stages=tile.num_stages, enable_fp_fusion=not invariant, **early_start(x),
     )  # fmt: skip
 
