@@ -55,7 +55,8 @@ def project(
     """x · weightᵀ + bias. Part of an `upcoming` weight is brought into L2, for when small kernels follow this one."""
     if not can_project(x, weight):
         raise ValueError(f"project takes one token on a GPU, and a plain weight of at most {_LONGEST_ROW} columns")
-    out = x.new_empty(1, len(weight), dtype=out_dtype)
+    height = len(weight)
+    out = x.new_empty(1, height + -height % 16, dtype=out_dtype)[:, :height]  # else its readers' loads are scalar
     if isinstance(upcoming, Weight):
         upcoming = stored if isinstance(stored := operand(upcoming), Tensor) else stored.codes.data
     with torch.cuda.device_of(x):
