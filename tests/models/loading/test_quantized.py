@@ -69,7 +69,7 @@ def test_each_layout_on_1_to_3_ranks(backend, ranks, family, layout, leave):
     model = checkpoint(family, layout, leave)
     prompts, count = (random_prompts(4), 2) if backend.interpreted else (random_prompts(45, 1, 9), 5)
     for parallel, size in layouts(family)[1:2] if backend.interpreted else layouts(family):
-        settings = {"parallel": parallel, "prefill_chunk": 32, "max_batch": 2}
+        settings = {"parallel": parallel, "prefill_chunk": 32, "max_batch": 2, "dtype": "float32"}
         results = ranks(size, generate, model.folder, settings, prompts, {"max_new_tokens": count})
         assert results == [[model.greedy(prompt, count) for prompt in prompts]] * size, (parallel, size)
 
