@@ -30,6 +30,9 @@ class Maker:
     def ints(self, values):
         return self._next(torch.tensor(values, dtype=torch.int32))
 
+    def bytes(self, *shape):
+        return self._next(torch.randint(256, shape, generator=self._generator, dtype=torch.uint8))
+
     def _next(self, x):
         self.count += 1
         return self._spoil(x.to(self._device)) if self.count - 1 == self._number else x.to(self._device)
@@ -88,6 +91,8 @@ LOCAL_CALLS = {
     "routed_experts": lambda t: k.routed_experts(t(1, 16), t(2, 32, 16), t(2, 16, 16), t.ints([[1, 0]]), t(1, 2)),
     "router_topk": lambda t: k.router_topk(t(1, 4), 2, out=(t(1, 2), t.ints([[0, 0]]))),
     "unpack_pages": lambda t: k.unpack_pages(t(1, 1, 16, 1, 16), [cache(t)], t.ints([1])),
+    "Weight": lambda t: k.Weight(t.bytes(16, 32), t(16, 1), "int8", zeros=t.bytes(16, 1)).dequantize(),
+    "Weight.quantize": lambda t: k.Weight.quantize(t(16, 32), "int4").dequantize(),
     "encode_fp8": lambda t: cr.decode_fp8(cr.encode_fp8(t(4), "e5m2")),
     "decode_fp8": lambda t: cr.decode_fp8(t(4).view(torch.uint8), "e4m3b15"),
 }

@@ -83,7 +83,7 @@ def draw_requests(rng, small):
     [
         pytest.param(
             backend, family, layout, id=f"{backend.name}-{family}-{layout or 'plain'}",
-            marks=[pytest.mark.slow] * backend.interpreted,
+            marks=[pytest.mark.slow] * (backend.interpreted or family in ("llama", "mixtral", "qwen3", "qwen3_moe")),
         )
         for backend in (CPU, TRITON)
         for family, layout in [*((family, None) for family in FAMILIES), *QUANTIZED]

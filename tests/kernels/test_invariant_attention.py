@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
-from support.backends import only_numba, only_triton
+from support.backends import only_numba, only_triton, slow_if_interpreted
 from support.sequences import Maker, assert_rounded, every_dtype
 
 from crossrank import kernels
@@ -125,6 +125,7 @@ def check_invariance(sequence, count, num_decoded):
     ],
     ids=str,
 )
+@slow_if_interpreted
 def test_invariant_attention(backend, shape, options):
     sizes = (520, 12, 2) if backend.interpreted else (1100, 1100, 100)
     check_invariance(Sequence.of(backend, shape, sizes[0], **options), *sizes[1:])
@@ -136,6 +137,7 @@ def test_invariant_latent_attention(backend, shape, latent_size):
     check_invariance(Sequence.of(backend, shape, sizes[0], latent_size=latent_size), *sizes[1:])
 
 
+@slow_if_interpreted
 def test_invariant_attention_where_the_splits_grow(backend):
     """The split that begins at 4096 is the first of 512 places. The window only saves time."""
     sequence = Sequence.of(backend, (BF16, 1, 1, 16, 16), 4612, window=800 if backend.interpreted else None)
@@ -170,6 +172,7 @@ def test_invariant_attention_on_any_number_of_threads(backend):
 
 
 @every_dtype
+@slow_if_interpreted
 def test_invariant_attention_is_as_accurate_as_the_default(backend, dtype):
     """The two errors are different draws of the same noise, so their sizes may differ by a few percent."""
     sequence, tokens = Sequence.of(backend, (dtype, 16, 1, 64, 16), 600), range(598, 600)
