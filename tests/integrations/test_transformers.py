@@ -17,6 +17,7 @@ from crossrank.kernels import Activation
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter meets unused rows
 FAMILIES = families.families()
 OWN_ACTIVATION = {"inkling2", "inkling2_loop"}
+IN_FLOAT64 = {"hy_v4_vl"}  # a gradient cancels, so that eager's own rounding in float32 exceeds the bound
 
 
 def outputs_and_gradients(model, implementation, tokens):
@@ -32,14 +33,11 @@ def outputs_and_gradients(model, implementation, tokens):
 
 def assert_like_eager(family, device):
     model, tokens = families.tiny_model(family).to(device), families.prompts(2, 7).to(device)
-    expected, actual = (outputs_and_gradients(model, name, tokens) for name in ("eager", "crossrank"))
+    expected = outputs_and_gradients(copy.deepcopy(model).double() if family in IN_FLOAT64 else model, "eager", tokens)
+    actual = outputs_and_gradients(model, "crossrank", tokens)
     assert any(name.endswith("down_proj") for name in expected)
-
-    def differing(names, wanted):
-        return [name for name in names if not (actual[name] - wanted[name]).norm() <= 1e-4 * wanted[name].norm() + 1e-6]
-
-    if doubtful := differing(expected, expected):  # where a gradient cancels, eager's own rounding can pass the bound
-        assert not differing(doubtful, outputs_and_gradients(copy.deepcopy(model).double(), "eager", tokens))
+    for name, wanted in expected.items():
+        assert (actual[name] - wanted).norm() <= 1e-4 * wanted.norm() + 1e-6, name
     assert all(actual[name].norm() <= 1e-6 for name in actual.keys() - expected.keys())
     return model
 
