@@ -1,5 +1,6 @@
 """Models of transformers give with crossrank's experts what they give with their own eager ones."""
 
+import copy
 import importlib
 import sys
 
@@ -16,6 +17,7 @@ from crossrank.kernels import Activation
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter meets unused rows
 FAMILIES = families.families()
 OWN_ACTIVATION = {"inkling2", "inkling2_loop"}
+IN_FLOAT64 = {"hy_v4_vl"}  # a gradient cancels, so that eager's own rounding in float32 exceeds the bound
 
 
 def outputs_and_gradients(model, implementation, tokens):
@@ -31,7 +33,8 @@ def outputs_and_gradients(model, implementation, tokens):
 
 def assert_like_eager(family, device):
     model, tokens = families.tiny_model(family).to(device), families.prompts(2, 7).to(device)
-    expected, actual = (outputs_and_gradients(model, name, tokens) for name in ("eager", "crossrank"))
+    expected = outputs_and_gradients(copy.deepcopy(model).double() if family in IN_FLOAT64 else model, "eager", tokens)
+    actual = outputs_and_gradients(model, "crossrank", tokens)
     assert any(name.endswith("down_proj") for name in expected)
     for name, wanted in expected.items():
         assert (actual[name] - wanted).norm() <= 1e-4 * wanted.norm() + 1e-6, name
@@ -80,6 +83,8 @@ def eagerly(experts, *inputs):
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_no_weight_is_copied(backend, family):
     experts, inputs = experts_and_inputs(family, "cpu", count=1)
+    with torch.no_grad():
+        experts(*inputs)  # a thread's first call allocates its scratch
     with torch.profiler.profile(profile_memory=True) as profile:
         y = experts(*inputs)
         with torch.no_grad():
