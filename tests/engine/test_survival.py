@@ -38,7 +38,7 @@ def streamed(url, prompts, count, midway=lambda: None):
 
 
 @pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("victim", [pytest.param(rank, marks=[pytest.mark.slow] * (rank > 0)) for rank in range(3)])
 @on_real_devices
 def test_streams_go_on_with_the_same_tokens(backend, victim):
     """CROSSRANK_TEST_MODEL names a real model to use instead."""
@@ -56,7 +56,7 @@ def test_a_stopped_rank_and_then_an_idle_one_are_lost():
     prompts, params = random_prompts(5, 20), SamplingParams(40, ignore_eos=True, prompt_logprobs=0)
     with LLM(tiny_model("granitemoe").folder, 3, "cpu", timeout=30, **SURVIVING) as llm:
         expected, ranks = llm.generate(prompts, params=params), pids(llm)
-        llm.internals.client.ranks.call(lambda group, core: setattr(group.internals.control, "timeout", 3))
+        llm.internals.client.ranks.call(lambda group, core: setattr(group.internals.control, "_timeout", 3))
         for victim, number in (1, signal.SIGSTOP), (0, signal.SIGKILL):
             os.kill(ranks[victim], number)
             outputs = llm.generate(prompts, params=params)

@@ -25,6 +25,7 @@ def test_the_products_stay_asynchronous():
         code = get_sass(kernel.cubin)
         assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in code and "USETMAXREG" in code
         assert code.count("HGMMA") >= 2 * code.count("WARPGROUP.DEPBAR")
+        assert kernel.ptx.count("mbarrier.try_wait") == 2 * kernel.ptx.count("trap;") > 0, "a wait has no limit"
         # A ring's barriers expect one arrival from each of the loader's threads, and no more.
         assert all(".noinc" in line for line in re.findall(r"cp\.async\.mbarrier\.arrive\S*", kernel.ptx))
 

@@ -116,7 +116,9 @@ class Client:
                 problem = f"a rank was lost, and the others have room for sequences of only {context:,} tokens"
                 self.on_refusal([id], NoRoomError(problem))
             else:
-                fitting.append(Add(id, job._replace(max_new_tokens=min(job.max_new_tokens, context + 1 - len(job.prompt)))))
+                fitting.append(
+                    Add(id, job._replace(max_new_tokens=min(job.max_new_tokens, context + 1 - len(job.prompt))))
+                )
         self.ranks.send([*before, *fitting])
 
     def _check_process(self) -> None:

@@ -133,7 +133,7 @@ def _lay_out(
         offset = span.stop + -span.stop % _ALIGNMENT
     others = [tensors.pop(name) for name in StepInputs._fields[1:]]
     tables = {paging.table_name: paging.table[:size] for paging in pagings}
-    return fields, StepInputs(Batch(**tensors, **tables), *others), offset
+    return fields, StepInputs(Batch(**tensors, **tables, split=None), *others), offset
 
 
 def _write(field: np.ndarray, values: Sequence[int], padding: int) -> None:

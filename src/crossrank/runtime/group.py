@@ -85,7 +85,7 @@ class Group:
         return self.internals.turn.run(_split, self, mine)
 
     def regroup(self, *, timeout: float | None = None) -> "Group":
-        """After a `crossrank.Error`, on every rank that can: close this group, and return one of the ranks that are left.
+        """After a `crossrank.Error`, on every rank that can: close this group, and return a group of those left.
 
         They keep their order. A rank that doesn't come within `timeout`, by default the group's, is left out, and gets
         a `RegroupError`. So do ranks that don't outnumber those that may be running out of their reach.
@@ -93,7 +93,7 @@ class Group:
         internals, control = self.internals, self.internals.control
         check_settings(self.size, patience := control.timeout if timeout is None else timeout)
         if internals.is_in_call or devices.is_capturing(self.device):
-            raise ValueError("regroup() can't be called by a signal handler during a call, or in a CUDA graph's capture")
+            raise ValueError("regroup() can't be called by a signal handler during a call, or in a graph's capture")
         if open_groups.pop(internals.handle, None) is None:
             raise ValueError("the group has been closed or regrouped, or belongs to the parent of this fork")
         internals.health.abort(failures.interrupted(self.rank, "its calls, by regroup()"))

@@ -9,7 +9,7 @@ Each rank tells all the others its *view*, and tells them again whenever that ch
                 this rank was still one of their members, or because a group was formed without them.
 
 A rank tries to form the group once every member has shown the same members and round. Forming takes them all, so two
-groups that share a rank contain one another. `_may_go_on` rules out two that share none. proofs/regroup.pml models this.
+groups that share a rank contain one another. `_may_go_on` rules out two that share none. See proofs/regroup.pml.
 """
 
 import time
@@ -94,7 +94,7 @@ class Membership:
 
     def _agree(self, timeout: float) -> list[int]:
         control, clock, grace = self._control, time.monotonic(), min(timeout, _GRACE_SECONDS)
-        silence, outnumbered = dict.fromkeys(self._members, 0.0), 0.0
+        silence, ready, outnumbered = dict.fromkeys(self._members, 0.0), 0.0, 0.0
         while True:
             # A rank that was itself stopped mustn't count that time against the others.
             before, clock = clock, time.monotonic()
@@ -107,7 +107,10 @@ class Membership:
             self._ended.update(self._seen_to_have_ended())
             for peer in (dissenters := self._dissenters()):
                 silence[peer] += elapsed
-            late = {peer for peer in dissenters if silence[peer] > (grace if peer in self._suspects else timeout)}
+            if self._may_go_on(self._members.difference(dissenters)):  # till then, a suspect keeps nobody waiting
+                ready += elapsed
+            overdue = self._suspects if ready > grace else ()
+            late = {peer for peer in dissenters if silence[peer] > timeout or peer in overdue}
             if self._may_go_on(self._members - late):
                 self._members -= late
             elif any(silence[peer] > timeout for peer in late):  # a view that can't win mustn't make others give up

@@ -5,6 +5,7 @@ Its kernels can't run in the interpreter. `tests/kernels/test_hopper.py` compile
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonJITFunction
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
@@ -17,6 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 __all__ = [
+    "GluonJITFunction",
     "TensorDescriptor",
     "async_copy",
     "fence_async_shared",

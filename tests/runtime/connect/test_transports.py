@@ -8,7 +8,6 @@ import platform
 import re
 import socket
 import struct
-import threading
 from pathlib import Path
 
 import pytest

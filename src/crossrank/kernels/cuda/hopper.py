@@ -11,7 +11,7 @@ two multiply them. Step s of a ring uses stage s % STAGES, which has two barrier
                                               release(s)
 
 No wait can be left unsatisfied if every role takes every step, in the same order. So a kernel fixes the number of steps
-before its roles part, and a bad index masks a copy but never skips one.
+before its roles part, and a bad index masks a copy but never skips one. `bounded_jit` limits the waits even so.
 """
 
 from typing import Any, NamedTuple

@@ -30,6 +30,7 @@ from crossrank.kernels.cuda.hopper import (
     tile_layout,
 )
 from crossrank.kernels.sequences.cuda import find_tile, max_tiles
+from crossrank.toolchain.cuda.bounded_waits import bounded_jit
 from crossrank.toolchain.cuda.jit import Constants, Strided
 from crossrank.toolchain.gluon_private import (
     async_copy,
@@ -97,7 +98,7 @@ def paged_prefill(
     )  # fmt: skip
 
 
-@gluon.jit(
+@bounded_jit(
     do_not_specialize=["table_ptr", "lengths_ptr", "starts_ptr", "num_tokens", "num_sequences", "width", "num_pages"]
 )
 def _prefill_by_roles(

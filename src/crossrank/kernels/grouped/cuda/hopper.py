@@ -24,6 +24,7 @@ from crossrank.kernels.cuda.hopper import (
     tile_layout,
 )
 from crossrank.kernels.cuda.schedule import Schedule, layout_of, load_tile, row_ptrs
+from crossrank.toolchain.cuda.bounded_waits import bounded_jit
 from crossrank.toolchain.cuda.cards import limits_of
 from crossrank.toolchain.cuda.jit import Constants, Strided
 from crossrank.toolchain.cuda.sizes import cdiv
@@ -87,7 +88,7 @@ def multiply(
     )  # fmt: skip
 
 
-@gluon.jit
+@bounded_jit()
 def _multiply_by_roles(
     x, x_blocks, row_to_slot_ptr, weight, weight_blocks, bias, out, out_blocks, table_ptr,
     F: gl.constexpr, GATING: gl.constexpr,
