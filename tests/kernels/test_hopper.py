@@ -1,4 +1,4 @@
-"""Hopper's warp-specialised kernels, which the interpreter can't run. On another GPU these test the plain ones."""
+"""Hopper's warp-specialised attention, which the interpreter can't run. On another GPU these test the plain kernel."""
 
 import re
 
@@ -20,7 +20,7 @@ def test_the_products_stay_asynchronous():
     from triton.tools.disasm import get_sass
 
     compiled = [kernel for kernel in compile_for(H100, workloads.specialised) if kernel.name.endswith("_by_roles")]
-    assert {kernel.name for kernel in compiled} == {"_multiply_by_roles", "_prefill_by_roles"}
+    assert {kernel.name for kernel in compiled} == {"_prefill_by_roles"}
     for kernel in compiled:
         code = get_sass(kernel.cubin)
         assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in code and "USETMAXREG" in code
@@ -65,29 +65,3 @@ def test_prefill_ends_with_nan_for_bad_pages_and_lengths(size):
     table[0, 3], table[1, 0], lengths[2], lengths[3] = -1, len(k_cache), 2**30, -5
     out = kernels.paged_prefill(q, k_cache, v_cache, table, lengths, starts)
     assert out[:60].isnan().all() and not out[60:80].any() and torch.equal(out[80:], good[80:])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("width", "depth"), [(96, 64), (800, 448), (4096, 192)])
-@pytest.mark.parametrize("swiglu", [False, True])
-@pytest.mark.parametrize("padded", [False, True])
-def test_a_grouped_product_has_the_plain_kernels_bits(dtype, width, depth, swiglu, padded):
-    """Experts end in either multiplier's rows and at their edges, and rows of no expert keep their NaN."""
-    make, sizes = Maker(CUDA, dtype), torch.tensor([1, 0, 64, 65, 128, 129, 1000, 192, -3], device=CUDA)
-    x = make.normal(*((len(sizes), 1024) if padded else (1700,)), depth)
-    weight, bias = make.normal(len(sizes), width, depth) * depth**-0.5, make.normal(len(sizes), width)
-    out, plain = make.nans(2, *x.shape[:-1], width // 2 if swiglu else width)
-    for counts in torch.zeros_like(sizes), sizes:
-        kernels.grouped_matmul(x, weight, counts, bias=bias, swiglu=swiglu, out=out)
-        kernels.grouped_matmul(x, weight, counts, bias=bias, swiglu=swiglu, out=plain, invariant=True)
-        torch.testing.assert_close(out, plain, rtol=0, atol=0, equal_nan=True)
-
-
-@pytest.mark.gpu
-def test_routed_experts_have_the_plain_kernels_bits():
-    make = Maker(CUDA, torch.bfloat16)
-    x, w13, w2 = make.normal(3001, 512), make.normal(16, 768, 512) / 23, make.normal(16, 512, 384) / 20
-    routing = torch.randint(-1, 16, (3001, 4), device=CUDA), torch.rand(3001, 4, device=CUDA)
-    plain = kernels.routed_experts(x, w13, w2, *routing, invariant=True)
-    assert torch.equal(kernels.routed_experts(x, w13, w2, *routing), plain)

@@ -155,14 +155,11 @@ def products():
 
 
 def specialised():
-    """What Hopper runs on warp-specialised kernels: each head size, and each way to load and store rows."""
+    """Each size of head that Hopper runs on a warp-specialised kernel."""
     table, lengths, starts = (torch.zeros(shape, dtype=torch.int32) for shape in [(1, 4), 1, 2])
     for size in 128, 256:
         q, cache = torch.empty(1, 8, size, dtype=BF16), torch.empty(4, 16, 2, size, dtype=BF16)
         kernels.paged_prefill(q, cache, cache, table, lengths, starts, gate=q, sinks=q[0, 0, :8], lse=torch.empty(1, 8))
-    x, weight = torch.empty(4, 1024, 256, dtype=BF16), torch.empty(4, 512, 256, dtype=BF16)
-    kernels.grouped_matmul(x, weight, table[0], bias=torch.empty(4, 512, dtype=BF16))
-    kernels.routed_experts(x[0], weight, weight[:, :256], torch.zeros(1024, 2).int(), torch.zeros(1024, 2))
 
 
 def one_token():

@@ -36,7 +36,7 @@ def test_no_launch_leaves_fused_multiply_adds_to_tritons_default(launches):
 
 def test_the_workloads_launch_every_kernel(launches):
     source = "".join(file.read_text() for file in Path(crossrank.__file__).parent.rglob("*.py") if "cuda" in str(file))
-    jitted = re.findall(r"^@(?:triton|gluon)\.jit.*\n(?: .*\n|\)\n)*def (\w+)", source, re.MULTILINE)
+    jitted = re.findall(r"^@(?:triton\.|gluon\.|bounded_)jit.*\n(?: .*\n|\)\n)*def (\w+)", source, re.MULTILINE)
     called = re.findall(r"(?<!def )(?<![.\w])(\w+)\(", source)
     called += re.findall(r"^ +\((_\w+), \(", source, re.MULTILINE)  # the roles of a warp-specialised kernel
     launched = {name for name, _ in launches}

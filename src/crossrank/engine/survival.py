@@ -16,6 +16,7 @@ from crossrank.engine import rank_loop
 from crossrank.engine.rank_loop import Loaded, News, Resume
 from crossrank.engine.setup import Limits, Setup
 from crossrank.errors import PeerLostError, RegroupError, StallError
+from crossrank.launch import pool_rank
 from crossrank.runtime.group import Group
 
 _MOST_FALSE_ALARMS = 2  # in a row: a step that always outlasts the timeout mustn't be tried for ever
@@ -38,6 +39,7 @@ def serve(group: Group, setup: Setup, limits: Limits) -> None:
         except (PeerLostError, StallError) as error:
             cause = copy.copy(error)  # without the frames, which hold the model
         num_ranks, group = group.size, group.regroup()
+        pool_rank.tell_members(group)
         num_false_alarms = num_false_alarms + 1 if group.size == num_ranks else 0
         if num_false_alarms > _MOST_FALSE_ALARMS:
             raise cause

@@ -244,8 +244,10 @@ class RankPool:
                 deadline = None
             elif time.monotonic() > (deadline := deadline or time.monotonic() + GRACE_SECONDS):
                 for rank in busy.values():
-                    left_out = StallError([rank], f"rank {rank} was left out of the group, and hasn't returned")
-                    lost[rank] = self._stalled([rank]) if rank in members else left_out
+                    if rank in members:
+                        lost[rank] = self._stalled([rank])
+                    elif results:  # else it would pass for the cause of the others' end
+                        lost[rank] = StallError([rank], f"rank {rank} was left out of the group, and hasn't returned")
                 break
             ready = wait([*busy, self._lifeline], _LOOK_SECONDS)
             ended = self._lifeline in ready and not self._exits.read(0)

@@ -17,7 +17,7 @@ from crossrank.errors import Error
 from crossrank.launch import supervisor
 from crossrank.runtime import devices
 from crossrank.runtime.connect import launchers
-from crossrank.runtime.group import close_all, form, latest
+from crossrank.runtime.group import Group, close_all, form, latest
 from crossrank.runtime.health import lifeline
 from crossrank.toolchain import target
 
@@ -28,6 +28,12 @@ def emit(value: Any) -> None:
     """In a rank of a pool: hand a value to the `on_event` of the run in progress."""
     assert _launcher is not None
     _launcher.send_bytes(cloudpickle.dumps(("event", value)))
+
+
+def tell_members(group: Group) -> None:
+    """After a regrouping, so that the launcher doesn't wait for ranks that were left out."""
+    assert _launcher is not None
+    _launcher.send_bytes(cloudpickle.dumps(("members", group.internals.membership.ranks)))
 
 
 def has_post(seconds: float = 0.0) -> bool:
@@ -88,8 +94,7 @@ def _serve(launcher: Connection, rank: int, size: int, device: torch.device, tim
             function, arguments = cloudpickle.loads(request)
             result = function(group, *arguments)
             if group.internals.successor:
-                group = latest(group)
-                launcher.send_bytes(cloudpickle.dumps(("members", group.internals.membership.ranks)))
+                tell_members(group := latest(group))
             if not (group.internals.health.closed or group.internals.health.raised):
                 group.synchronize()
             lifeline.flush_output()

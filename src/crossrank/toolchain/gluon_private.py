@@ -10,25 +10,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
     mbarrier,
-    tma,
     warpgroup_mma,
-    warpgroup_mma_init,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 __all__ = [
     "GluonJITFunction",
-    "TensorDescriptor",
     "async_copy",
     "fence_async_shared",
     "gl",
     "gluon",
     "mbarrier",
     "sync_warps",
-    "tma",
     "warpgroup_mma",
-    "warpgroup_mma_init",
     "warpgroup_mma_wait",
 ]
 

@@ -81,9 +81,9 @@ class DeviceExchange(IslandExchange):
         _memory, tables = fused.scratch(plan, experts.w2.shape[2], self.group.device)
         w13, w2 = (weight.data_ptr() for weight in experts.tensors[:2])
         counting = self.load.data_ptr(), int(job.zero_copy), self.settings.num_local
-        self._run(plan.arrange, job, tables, w13, plan.early, *counting, *self._limit(job))
-        self._link.run(plan.gate_and_up, job.signature, tables, w13, _address(experts.up_bias), w2, plan.ahead)
-        self._link.run(plan.down, job.signature, tables, w2, _address(experts.down_bias), 0, 0)
+        self._run(plan.arrange, job, tables, *counting, *self._limit(job))
+        self._link.run(plan.gate_and_up, job.signature, tables, w13, _address(experts.up_bias))
+        self._link.run(plan.down, job.signature, tables, w2, _address(experts.down_bias))
 
     def send_combine(self, job: Combine) -> None:
         routing, in_place = job.routing, self.is_in_place(job)

@@ -20,7 +20,7 @@ from crossrank.toolchain.cuda.cards import limits_of
 from crossrank.toolchain.cuda.jit import Constants, Strided, device_function
 from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
-_UPCOMING_BYTES = 12 << 20
+_UPCOMING_BYTES = 6 << 20
 _PIECE_BYTES = 4096
 _NUM_FETCHERS = 128
 

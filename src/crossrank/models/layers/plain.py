@@ -8,7 +8,6 @@ from torch import Tensor
 
 from crossrank import kernels
 from crossrank.kernels import Weight
-from crossrank.kernels.projection import can_project, project
 from crossrank.kernels.weight.matrix import Matrix
 from crossrank.models.loading.weights import Weights, are_alike
 
@@ -43,8 +42,6 @@ class Linear:
         return len(self.weights) == 1 and not self.lead
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.is_one_product and can_project(x, self.weights[0]):
-            return project(x, self.weights[0], self.bias, invariant=self.invariant)
         if self.lead:
             x = torch.nn.functional.pad(x, (self.lead, 0))
         if len(self.weights) == 1:

@@ -47,8 +47,6 @@ class Plan(NamedTuple):
     down: Launch
     max_tiles: int
     tile_rows: int
-    early: int  # experts whose first weight is prefetched during the dispatch's call
-    ahead: int  # tiles whose second weight is prefetched as the first product ends
 
 
 class Fusion:
@@ -82,34 +80,27 @@ class Fusion:
         settings, link, limits = self._settings, self._link, self._limits
         hidden, num_local, dtype = settings.hidden, settings.num_local, TRITON_TYPES[settings.dtype]
         rows_an_expert, like = self._rows_an_expert(num_tokens, num_slots), torch.empty(0, device=link.device)
-        rows, up, down = tiles.for_products(rows_an_expert, limits)
+        rows, tile = tiles.for_products(rows_an_expert, limits)
         expected_tiles = most_tiles(min(settings.size, 2) * num_tokens * num_slots, num_local, rows)
-        share = link.multiprocessors / limits.multiprocessors  # of the GPU, and so of its L2
-        matrix_bytes = hidden * width * settings.dtype.itemsize
 
-        def product(
-            tile: tiles.Tile, height: int, depth: int, gating: tuple[float, ...] | None, biased: bool
-        ) -> Launch:
+        def product(height: int, depth: int, gating: tuple[float, ...] | None, biased: bool) -> Launch:
             columns = tile.n // (1 if gating is None else 2)
-            form = products.Product(dtype, height, depth, rows, columns, tile.k, tile.holds_next, gating, biased)
+            form = products.Product(dtype, height, depth, rows, columns, tile.k, gating, biased)
             num_programs = tiles.num_programs(expected_tiles * triton.cdiv(height, columns), limits)
             options = {"num_stages": tile.num_stages, **launch_options(like)}
             return Launch(products.product_kernel, num_programs, tile.num_warps, F=form, **options)
 
         route = route_tiles.route_tile(route_tiles.NUMBER_TILES, num_tokens, num_slots)
         num_routers = settings.size * triton.cdiv(max(num_tokens, 1) * num_slots, route.slots)
-        early = round(tiles.EARLY_BYTES * share / (2 * matrix_bytes)) if rows_an_expert <= tiles.FEW_ROWS else 0
         sources, experts = map(triton.next_power_of_2, (settings.size, settings.most_local))
-        form = arrange.Arrangement(num_slots, sources, experts, route.slots, rows, dtype, hidden, width)
-        num_blocks = link.num_blocks if early else min(num_routers, link.num_blocks)
+        form = arrange.Arrangement(num_slots, sources, experts, route.slots, rows, hidden)
+        num_blocks = min(num_routers, link.num_blocks)
         return Plan(
             Launch(arrange.arrange_kernel, num_blocks, route.warps, F=form, **early_start(like)),
-            product(up, width, hidden, gating, up_bias),
-            product(down, hidden, width, None, down_bias),
+            product(width, hidden, gating, up_bias),
+            product(hidden, width, None, down_bias),
             most_tiles(settings.size * self._max_tokens * num_slots, num_local, rows),
             rows,
-            early,
-            round(tiles.AHEAD_BYTES * share / matrix_bytes),
         )
 
 

@@ -1,7 +1,7 @@
 """The middle of a fused dispatch: the call, and then the products' tiles, whose rows stay in their sources' memory."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,8 +11,7 @@ from crossrank.ep.buffers import Lane
 from crossrank.ep.cuda import context as c
 from crossrank.ep.cuda.context import int32s
 from crossrank.ep.routing import Parts
-from crossrank.kernels.cuda import prefetch_rows
-from crossrank.runtime.cuda.machine import pointer, words_at
+from crossrank.runtime.cuda.machine import words_at
 from crossrank.toolchain.cuda.jit import Constants, device_function
 
 
@@ -33,21 +32,17 @@ class Arrangement(Constants):
     experts: int  # of a rank, likewise
     slot_tile: int  # slots that a program takes in one step
     rows: int  # of a tile
-    dtype: Any
     hidden: int
-    width: int
 
 
 @triton.jit
 def arrange_kernel(
-    link, signature, lane, routing, tables, w13, early, load, zero_copy, num_local, limit, overflow, F: tl.constexpr
+    link, signature, lane, routing, tables, load, zero_copy, num_local, limit, overflow, F: tl.constexpr
 ):
-    """A program takes a tile of one source's slots at a time. `early` experts have their `w13` prefetched."""
+    """A program takes a tile of one source's slots at a time."""
     lane, routing, tables = Lane(*lane), Parts(*routing), Tables(*tables)
     turns, header_ptr = c.open_lane(link, lane), int32s(routing.header)
     turn, serial = tl.load(turns + c.OF_DISPATCH), tl.load(header_ptr + words.SERIAL)
-    if (early > 0) & (tl.program_id(0) > 0):  # the first program posts instead
-        _prefetch_own(link, lane, turn, w13, early, num_local, F)
     call, ok = c.meet(link, signature, True)
     half, sources, experts = c.half(call, lane, call.rank, turn), tl.arange(0, F.sources), tl.arange(0, F.experts)
     announced_ptr = int32s(half + lane.counts) + sources * lane.width
@@ -87,18 +82,3 @@ def arrange_kernel(
 @device_function
 def _distance(call, start, rows, HIDDEN: tl.constexpr):
     return (start - call.base >> 4) + rows.to(tl.int64) * (HIDDEN // 8)
-
-
-@device_function
-def _prefetch_own(link, lane, turn, w13, early, num_local, F: tl.constexpr):
-    """The experts that this rank's own tokens chose are known before the call."""
-    base, stride, rank, _, _ = link
-    experts, half = tl.arange(0, F.experts), base + stride * rank + lane.halves + turn * lane.half_bytes
-    chosen = tl.load(int32s(half + lane.counts) + rank * lane.width + experts, experts < num_local, other=0) > 0
-    share = tl.cdiv(2 * F.width, tl.num_programs(0) - 1)
-    first, expert = (tl.program_id(0) - 1) * share, tl.program_id(0) * 0 - 1
-    for _index in range(early.to(tl.int32)):
-        expert = tl.min(tl.where(chosen & (experts > expert), experts, F.experts), 0)
-        rows_ptr = pointer(w13, F.dtype) + (expert.to(tl.int64) * (2 * F.width) + first) * F.hidden
-        count = tl.where(expert < F.experts, tl.minimum(share, 2 * F.width - first), 0)
-        prefetch_rows(rows_ptr, F.hidden, count, F.hidden)

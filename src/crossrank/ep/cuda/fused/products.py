@@ -8,7 +8,7 @@ import triton.language as tl
 
 from crossrank.ep.cuda.context import int32s
 from crossrank.ep.cuda.fused.arrange import Tables
-from crossrank.kernels.cuda import add_bias, gated, prefetch_rows
+from crossrank.kernels.cuda import add_bias, gated
 from crossrank.numerics.cuda import dot, narrow
 from crossrank.runtime.cuda import signals
 from crossrank.runtime.cuda.machine import admit_next, await_previous, elements, pointer, words_at
@@ -23,7 +23,6 @@ class Product(Constants):
     block_m: int
     block_n: int
     block_k: int
-    holds_next: bool
     gating: tuple[float, ...] | None  # None in the second product
     biased: bool
 
@@ -37,19 +36,15 @@ class Product(Constants):
 
 
 @triton.jit
-def product_kernel(link, signature, tables, weight, bias, next_weight, ahead, F: tl.constexpr):
-    """The first product's last `ahead` tiles prefetch their `next_weight`, and the second begins with those."""
+def product_kernel(link, signature, tables, weight, bias, F: tl.constexpr):
     tables, heap_ptr = Tables(*tables), pointer(link[0], F.dtype)
     inner_ptr = pointer(tables.inner, F.dtype)
-    if not F.holds_next:
-        admit_next()
+    admit_next()
     await_previous()
     num_tiles = tl.load(int32s(tables.num_tiles))
     num_tiles = tl.where(signals.attach(link, signature).alive, num_tiles, 0)  # a failure leaves the tables unfinished
     for job in range(tl.program_id(0), num_tiles * F.num_blocks, tl.num_programs(0)):
         tile, block = job // F.num_blocks, job % F.num_blocks
-        if F.halves == 1:
-            tile = num_tiles - 1 - tile
         expert = tl.load(int32s(tables.tiles) + 2 * tile).to(tl.int64)
         exists = tl.arange(0, F.block_m) < tl.load(int32s(tables.tiles) + 2 * tile + 1)
         rows = tl.cast(tile, tl.int64) * F.block_m + tl.arange(0, F.block_m)
@@ -58,9 +53,6 @@ def product_kernel(link, signature, tables, weight, bias, next_weight, ahead, F:
         else:
             src_ptrs, dst_ptrs = inner_ptr + rows * F.k, heap_ptr + tl.load(words_at(tables.terms) + rows) * 8
         result = _multiply(src_ptrs, exists, weight, bias, expert, block * F.block_n, F)
-        if F.halves == 2:
-            if tile >= num_tiles - ahead:
-                _prefetch_next(next_weight, expert, block, F)
         columns = block * F.block_n + tl.arange(0, F.block_n)[None, :]
         inside = (columns < F.n) | (F.n % F.block_n == 0)
         tl.store(dst_ptrs[:, None] + columns, narrow(result, F.dtype), exists[:, None] & inside)
@@ -87,13 +79,3 @@ def _multiply(src_ptrs, exists, weight, bias, expert, first, F: tl.constexpr):
         gate, up = tl.split(tl.permute(tl.reshape(total, (M, 2, N)), (0, 2, 1)))
         total = gated(gate, up, tl.constexpr(F.gating))
     return total
-
-
-@device_function
-def _prefetch_next(w2, expert, block, F: tl.constexpr):
-    """A tile's programs share out the expert's second weight [k, n]."""
-    SHARE: tl.constexpr = (F.k + F.num_blocks - 1) // F.num_blocks
-    rows_ptr = pointer(w2, F.dtype) + (expert * F.k + block * SHARE) * F.n
-    for start in tl.static_range(0, SHARE, 128):  # a row for each thread of four warps
-        count = tl.minimum(tl.minimum(F.k - block * SHARE, SHARE) - start, 128)
-        prefetch_rows(rows_ptr + start * F.n, F.n, count, F.n)

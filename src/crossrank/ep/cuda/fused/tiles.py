@@ -13,35 +13,27 @@ class Tile(NamedTuple):
     k: int
     num_warps: int
     num_stages: int
-    holds_next: bool = False  # whether the next kernel is scheduled only as this one ends
 
 
 class Choice(NamedTuple):
     most_rows: float  # that an expert is expected to get
     rows: int
-    gate_and_up: Tile
-    down: Tile
+    tile: Tile
 
 
-FEW_ROWS = 1
 MOST_ROWS = 56  # with more, the arithmetic counts, and the grouped product's large tiles are the ones to use
 CHOICES = (
-    Choice(FEW_ROWS, 16, Tile(64, 128, 4, 4), Tile(64, 128, 4, 4)),
-    Choice(10, 16, Tile(64, 128, 4, 4), Tile(64, 128, 4, 4)),
-    Choice(20, 32, Tile(64, 128, 4, 4), Tile(64, 128, 4, 4)),
-    Choice(MOST_ROWS, 64, Tile(128, 64, 4, 4), Tile(128, 64, 4, 4)),
+    Choice(10, 16, Tile(64, 128, 4, 4)),
+    Choice(20, 32, Tile(64, 128, 4, 4)),
+    Choice(MOST_ROWS, 64, Tile(128, 64, 4, 4)),
 )
-# Weights that a GPU brings into L2 while its memory would idle: during the dispatch's call, and between the products.
-EARLY_BYTES = 16 << 20
-AHEAD_BYTES = 12 << 20
 PROGRAMS = 2, 12  # the fewest and the most for each multiprocessor; peers may send more than this rank expects
 
 
-def for_products(rows_an_expert: float, limits: Limits) -> tuple[int, Tile, Tile]:
-    """A tile's rows, and the two products' tiles. With less shared memory than Hopper's they lose a stage."""
-    _, rows, *both = next(choice for choice in CHOICES if rows_an_expert <= choice.most_rows)
-    up, down = (tile if limits.has_large_shared_memory else tile._replace(num_stages=3) for tile in both)
-    return rows, up, down
+def for_products(rows_an_expert: float, limits: Limits) -> tuple[int, Tile]:
+    """A tile's rows, and the rest of it. With less shared memory than Hopper's it loses a stage."""
+    _, rows, tile = next(choice for choice in CHOICES if rows_an_expert <= choice.most_rows)
+    return rows, tile if limits.has_large_shared_memory else tile._replace(num_stages=3)
 
 
 def num_programs(expected_jobs: int, limits: Limits) -> int:

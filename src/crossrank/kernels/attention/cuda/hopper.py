@@ -14,21 +14,20 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from crossrank.kernels.attention.cuda.softmax import LOG2_E, Outputs, as_cache, normalise, store_lse
-from crossrank.kernels.cuda import await_inputs, launch_options
-from crossrank.kernels.cuda.hopper import (
+from crossrank.kernels.attention.cuda.roles import (
     COPY_LAYOUT,
     ROWS,
     THREADS,
     WARPS,
     await_empty,
     await_full,
-    new_barriers,
     new_ring,
     release,
     sums_layout,
     tile_layout,
 )
+from crossrank.kernels.attention.cuda.softmax import LOG2_E, Outputs, as_cache, normalise, store_lse
+from crossrank.kernels.cuda import await_inputs, launch_options
 from crossrank.kernels.sequences.cuda import find_tile, max_tiles
 from crossrank.toolchain.cuda.bounded_waits import bounded_jit
 from crossrank.toolchain.cuda.jit import Constants, Strided
@@ -37,14 +36,13 @@ from crossrank.toolchain.gluon_private import (
     fence_async_shared,
     gl,
     gluon,
-    mbarrier,
     sync_warps,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
-# For each head size: places in a step, stages of keys and of values, and whether the multipliers take turns.
-TILES = {128: (128, 2, 2, True), 256: (64, 3, 2, False)}
+PLACES = {128: 128, 256: 64}  # in a step, for each size of head
+_STAGES = gl.constexpr(2)
 _M = gl.constexpr(128)
 
 
@@ -55,9 +53,6 @@ class _Form(Constants):
     size: int  # of a head
     page: int
     places: int  # of the context, in a step
-    key_stages: int
-    value_stages: int
-    take_turns: bool
 
 
 class _Stages(NamedTuple):
@@ -89,9 +84,9 @@ def paged_prefill(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, lengths: Tensor, starts: Tensor, scale: float,
     outputs: Outputs,
 ) -> None:  # fmt: skip
-    """For aligned 2-byte heads of a size in TILES, and a positive scale."""
+    """For aligned 2-byte heads of a size in PLACES, and a positive scale."""
     (num_tokens, num_heads, size), (num_pages, page_size, num_kv_heads, _) = q.shape, k_cache.shape
-    form = _Form(num_kv_heads, num_heads // num_kv_heads, size, page_size, *TILES[size])
+    form = _Form(num_kv_heads, num_heads // num_kv_heads, size, page_size, PLACES[size])
     _prefill_by_roles[(max_tiles(num_tokens * form.group, len(lengths), _M.value) * num_kv_heads,)](
         Strided.of(q), as_cache(k_cache), as_cache(v_cache), page_table, lengths, starts, outputs, num_tokens,
         len(lengths), page_table.shape[1], num_pages, scale * LOG2_E, form, num_warps=WARPS.value, **launch_options(q),
@@ -107,8 +102,7 @@ def _prefill_by_roles(
 ):  # fmt: skip
     DTYPE: gl.constexpr = queries.ptr.dtype.element_ty
     buffers = gl.allocate_shared_memory(DTYPE, [2, ROWS, F.size], tile_layout(2))
-    keys, values = _new_stages(DTYPE, F.key_stages, F), _new_stages(DTYPE, F.value_stages, F)
-    turns = new_barriers(2, 1)
+    keys, values = _new_stages(DTYPE, F), _new_stages(DTYPE, F)
     await_inputs()
     # Late tokens see the most, so their tiles go first.
     program = gl.num_programs(0) - 1 - gl.program_id(0)
@@ -122,8 +116,8 @@ def _prefill_by_roles(
         places = _Places(table_ptr + sequence * width, num_pages, end, wanted <= end, num_steps)
         gl.warp_specialize(
             [
-                (_multiplier, (keys, values, buffers, turns, queries, outputs, rows, places, scale, 0, F)),
-                (_multiplier, (keys, values, buffers, turns, queries, outputs, rows, places, scale, 1, F)),
+                (_multiplier, (keys, values, buffers, queries, outputs, rows, places, scale, 0, F)),
+                (_multiplier, (keys, values, buffers, queries, outputs, rows, places, scale, 1, F)),
                 (_loader, (keys, values, k_cache, v_cache, kv_head, places, F)),
             ],
             [WARPS, WARPS],
@@ -132,10 +126,8 @@ def _prefill_by_roles(
 
 
 @gluon.jit
-def _new_stages(DTYPE: gl.constexpr, COUNT: gl.constexpr, F: gl.constexpr):
-    return _Stages(
-        new_ring(COUNT, THREADS), gl.allocate_shared_memory(DTYPE, [COUNT, F.places, F.size], tile_layout(2))
-    )
+def _new_stages(DTYPE: gl.constexpr, F: gl.constexpr):
+    return _Stages(new_ring(_STAGES), gl.allocate_shared_memory(DTYPE, [_STAGES, F.places, F.size], tile_layout(2)))
 
 
 @gluon.jit
@@ -165,9 +157,7 @@ def _load_step(stages, cache, kv_head, places, step, F: gl.constexpr):
 
 
 @gluon.jit
-def _multiplier(
-    keys, values, buffers, turns, queries, outputs, rows, places, scale, HALF: gl.constexpr, F: gl.constexpr
-):
+def _multiplier(keys, values, buffers, queries, outputs, rows, places, scale, HALF: gl.constexpr, F: gl.constexpr):
     SCORES: gl.constexpr = sums_layout(F.places)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
     q = buffers.index(HALF)
@@ -190,9 +180,9 @@ def _multiplier(
     state = gl.full([ROWS, F.size], 0.0, gl.float32, sums_layout(F.size)), _as_operand(weights, q.dtype, F), peak, total
     _await_next_keys(keys, places, 0)
     for step in range(1, num_masked):
-        state = _step(state, q, keys, values, turns, visible, places, step, scale, HALF, F)
+        state = _step(state, q, keys, values, visible, places, step, scale, F)
     for step in range(num_masked, places.num_steps):
-        state = _step(state, q, keys, values, turns, None, places, step, scale, HALF, F)
+        state = _step(state, q, keys, values, None, places, step, scale, F)
     acc, operand, peak, total = state
 
     if outputs.gate.ptr is not None:
@@ -203,16 +193,10 @@ def _multiplier(
 
 
 @gluon.jit
-def _step(state, q, keys, values, turns, visible, places, step, scale, HALF: gl.constexpr, F: gl.constexpr):
-    """With turns, one multiplier's products run during the other's softmax. The first multiplier begins."""
+def _step(state, q, keys, values, visible, places, step, scale, F: gl.constexpr):
     acc, operand, peak, total = state
-    if F.take_turns:
-        mbarrier.wait(turns.index(HALF), (step + HALF) & 1)
     scores = _start_scores(q, keys, step, F)
     acc = warpgroup_mma(operand, values.tiles.index(await_full(values.ring, step - 1)), acc, is_async=True)
-    if F.take_turns:
-        sync_warps()
-        mbarrier.arrive(turns.index(1 - HALF))
     scores = warpgroup_mma_wait(1, [scores])
     release(keys.ring, step)
     if visible is not None:

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from crossrank.kernels.attention.cuda import hopper, tiles
+from crossrank.kernels.attention.cuda.roles import can_specialise
 from crossrank.kernels.attention.cuda.softmax import (
     LOG2_E,
     Form,
@@ -16,7 +17,6 @@ from crossrank.kernels.attention.cuda.softmax import (
     store_result,
 )
 from crossrank.kernels.cuda import is_aligned
-from crossrank.kernels.cuda.hopper import can_specialise
 from crossrank.kernels.sequences.cuda import find_tile, max_tiles
 from crossrank.toolchain.cuda.cards import limits_of
 from crossrank.toolchain.cuda.jit import Strided
@@ -32,7 +32,7 @@ def paged_prefill(
     num_tokens, num_heads, size = q.shape
     num_pages, page_size, num_kv_heads, _ = k_cache.shape
     outputs = Outputs.of(gate, out, lse, sinks)
-    is_usual = size in hopper.TILES and q.itemsize == 2 and scale > 0 and not window and not invariant
+    is_usual = size in hopper.PLACES and q.itemsize == 2 and scale > 0 and not window and not invariant
     tensors = (tensor for tensor in (q, k_cache, v_cache, gate, out) if tensor is not None)
     if is_usual and can_specialise(limits_of(q.device)) and all(map(is_aligned, tensors)):
         return hopper.paged_prefill(q, k_cache, v_cache, page_table, lengths, starts, scale, outputs)

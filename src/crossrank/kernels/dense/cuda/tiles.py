@@ -18,7 +18,7 @@ class Tile(NamedTuple):
 
 # Of the weight, fetched while the previous kernel still runs. More than this delays that kernel by more than it saves.
 PREFETCHED_BYTES = 4 << 20
-PREFETCHED_IN_ORDER = 16 << 20  # an invariant product of one token has few programs, so it waits longer for memory
+PREFETCHED_IN_ORDER = 6 << 20  # an invariant product of one token has few programs, so it waits longer for memory
 
 
 def suits_vectors(num_tokens: int, width: int, depth: int) -> bool:
@@ -46,7 +46,7 @@ def for_whole_rows(height: int, block: int, itemsize: int, limits: Limits) -> Ti
 
 def for_slots(itemsize: int) -> Tile:
     """For one token's experts in order: narrow, so that the programs share out evenly."""
-    return Tile(16, 32, 512 // itemsize, 2, 3)
+    return Tile(16, 16, 512 // itemsize, 1, 3)
 
 
 def for_matrices(num_tokens: int, itemsize: int) -> Tile:

@@ -23,8 +23,7 @@ def routed_experts(
     if invariant and len(x) == 1 and isinstance(w13, Tensor) and isinstance(w2, Tensor) and w2.shape[2]:
         return ordered_experts(x, w13, w2, ids, weights, first_expert, b13, b2, gating, out)
     if invariant:
-        w13, w2 = decoded(w13), decoded(w2)
-        return grouped_experts(x, w13, w2, ids, weights, first_expert, b13, b2, gating, out, invariant=True)
+        return grouped_experts(x, decoded(w13), decoded(w2), ids, weights, first_expert, b13, b2, gating, out)
     # Direct reading repeats the weights of about slots² / 2E experts; sorting costs as much as 8 of them.
     is_direct = (len(x) == 1 or ids.numel() ** 2 <= 16 * w2.shape[0]) and w2.shape[2] > 0
     (direct_experts if is_direct else grouped_experts)(x, w13, w2, ids, weights, first_expert, b13, b2, gating, out)
@@ -32,7 +31,7 @@ def routed_experts(
 
 def grouped_experts(
     x: Tensor, w13: Tensor | Storage, w2: Tensor | Storage, ids: Tensor, weights: Tensor, first_expert: int,
-    b13: Tensor | None, b2: Tensor | None, gating: Sequence[float], out: Tensor, *, invariant: bool = False,
+    b13: Tensor | None, b2: Tensor | None, gating: Sequence[float], out: Tensor,
 ) -> None:  # fmt: skip
     """The first product gathers its rows from x and applies the activation, so nothing is expanded."""
     num_slots, (num_experts, hidden, width) = ids.numel(), w2.shape
@@ -41,11 +40,8 @@ def grouped_experts(
     inner, rows = x.new_empty(num_slots, width), x.new_empty(num_slots, hidden)
     schedule = plan(inner, sizes, None, tile_rows(num_slots / num_experts, x.dtype, w13, w2))
     if width:
-        multiply(
-            x, w13, schedule, inner, bias=b13, gating=gating, row_to_slot=row_to_slot, top_k=ids.shape[1],
-            invariant=invariant,
-        )  # fmt: skip
-    multiply(inner, w2, schedule, rows, bias=b2, invariant=invariant)
+        multiply(x, w13, schedule, inner, bias=b13, gating=gating, row_to_slot=row_to_slot, top_k=ids.shape[1])
+    multiply(inner, w2, schedule, rows, bias=b2)
     combine_rows(rows, slot_to_row.view(ids.shape), weights, out)
 
 

@@ -9,10 +9,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from crossrank.kernels.cuda import await_inputs, is_aligned, launch_options
-from crossrank.kernels.cuda.hopper import can_specialise
 from crossrank.kernels.cuda.schedule import Schedule, finish_tile, layout_of, load_tile, plan, row_ptrs
 from crossrank.kernels.grouped import reference
-from crossrank.kernels.grouped.cuda import hopper, tiles
+from crossrank.kernels.grouped.cuda import tiles
 from crossrank.kernels.weight.cuda import matrices
 from crossrank.kernels.weight.cuda.tiles import FP8_ROWS
 from crossrank.kernels.weight.storage import Storage
@@ -32,7 +31,7 @@ def grouped_matmul(
     # The padded layout has room for every token in every expert; an expert typically gets a sixteenth of them.
     rows_an_expert = x.shape[1] / 16 if x.ndim == 3 else len(x) / len(sizes)
     schedule = plan(x, sizes, offsets, tile_rows(rows_an_expert, out.dtype, weight))
-    multiply(x, weight, schedule, out, bias=bias, gating=gating, scales=scales, invariant=invariant)
+    multiply(x, weight, schedule, out, bias=bias, gating=gating, scales=scales)
 
 
 def tile_rows(rows_an_expert: float, dtype: torch.dtype, *weights: Tensor | Storage) -> int:
@@ -52,7 +51,6 @@ def multiply(
     scales: Tensor | None = None,
     row_to_slot: Tensor | None = None,
     top_k: int = 1,
-    invariant: bool = False,
 ) -> None:
     """With `row_to_slot`, x is in token order and row r is its token row_to_slot[r] // top_k."""
     if isinstance(weight, Storage):
@@ -62,9 +60,6 @@ def multiply(
     if scales is not None and limits.capability < 89:
         x = x.view(torch.uint8)  # Triton refuses even a pointer to FP8 there
     tuned = weight.itemsize == 2 and depth > 0 and is_aligned(x) and is_aligned(weight)
-    is_large = tuned and schedule.tile_rows == hopper.TILE_ROWS and depth % hopper.DEPTH == 0 and width % 16 == 0
-    if is_large and can_specialise(limits) and is_aligned(out) and scales is None and not invariant:
-        return hopper.multiply(x, weight, schedule, out, bias, gating, row_to_slot, top_k)
     tile = tiles.for_product(schedule.tile_rows, weight.itemsize, tuned, schedule.max_tiles, limits)
     columns = tile.n // halves
     weight_blocks = x_blocks = None

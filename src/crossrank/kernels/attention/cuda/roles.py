@@ -1,4 +1,4 @@
-"""What Hopper's warp-specialised kernels share: layouts, and the ring through which one role feeds the others.
+"""The roles of Hopper's warp-specialised attention: layouts, and the ring through which one feeds the others.
 
 A program is three warpgroups of four warps. One, the loader, copies tiles into a ring of stages in shared memory, and
 two multiply them. Step s of a ring uses stage s % STAGES, which has two barriers:
@@ -49,7 +49,7 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+def _new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
         mbarrier.init(barriers.index(index), ARRIVALS)
@@ -57,9 +57,9 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
-def new_ring(STAGES: gl.constexpr, ARRIVALS: gl.constexpr):
-    """ARRIVALS fill a stage: THREADS for the threads' own copies, and 1 for those of the tensor copy engine (TMA)."""
-    return Ring(new_barriers(STAGES, ARRIVALS), new_barriers(STAGES, 2))
+def new_ring(STAGES: gl.constexpr):
+    """Each of the loader's threads arrives to fill a stage, and each multiplier to empty it."""
+    return Ring(_new_barriers(STAGES, THREADS), _new_barriers(STAGES, 2))
 
 
 @gluon.jit
