@@ -23,7 +23,7 @@ from crossrank.engine.params import SamplingParams
 from crossrank.engine.progress import show_progress
 from crossrank.engine.ranks import GroupRanks, OwnRanks
 from crossrank.engine.request import Job
-from crossrank.engine.setup import Limits, Setup, check_positive, open_checkpoint
+from crossrank.engine.setup import Limits, Setup, check_flag, check_positive, open_checkpoint
 from crossrank.engine.stats import Usage
 from crossrank.engine.text import Prompt
 from crossrank.runtime.group import Group
@@ -94,8 +94,7 @@ class LLM:
         rebalance_every: int | None = None,
         redundant_experts: int = 0,
     ) -> None:
-        if not isinstance(survive, bool):
-            raise TypeError(f"survive must be True or False, not {survive!r}")
+        check_flag("survive", survive)
         if survive and group is not None:
             raise ValueError("survive is for ranks that the LLM starts; after an error of your own group, regroup it")
         size = ranks if group is None else group.size

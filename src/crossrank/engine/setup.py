@@ -37,8 +37,7 @@ class Limits:
         for name in "max_batch", "prefill_chunk", "cache_tokens":
             if getattr(self, name) is not None:
                 check_positive(name, getattr(self, name))
-        if not isinstance(self.prefix_cache, bool):
-            raise TypeError(f"prefix_cache must be True or False, not {self.prefix_cache!r}")
+        check_flag("prefix_cache", self.prefix_cache)
 
 
 class Setup:
@@ -62,9 +61,8 @@ class Setup:
             raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
         if quantize not in (None, *POLICIES):
             raise ValueError(f"quantize must be one of {', '.join(POLICIES)}, not {quantize!r}")
-        for name, flag in ("quantize_activations", quantize_activations), ("invariant", invariant):
-            if not isinstance(flag, bool):
-                raise TypeError(f"{name} must be True or False, not {flag!r}")
+        check_flag("quantize_activations", quantize_activations)
+        check_flag("invariant", invariant)
         _check_rebalancing(parallel, rebalance_every, redundant_experts)
         self.rebalance_every, self.redundant_experts = rebalance_every, redundant_experts
         self.quantize, self.quantize_activations, self.invariant = quantize, quantize_activations, invariant
@@ -159,10 +157,7 @@ def open_checkpoint(name_or_folder: str | os.PathLike[str], revision: str | None
 
 
 def _check_rebalancing(parallel: str, every: int | None, redundant_experts: int) -> None:
-    if not isinstance(redundant_experts, int) or isinstance(redundant_experts, bool):
-        raise TypeError(f"redundant_experts must be an integer, not {redundant_experts!r}")
-    if redundant_experts < 0:
-        raise ValueError(f"redundant_experts must be at least 0, not {redundant_experts}")
+    _check_integer("redundant_experts", redundant_experts, 0)
     if every is not None:
         check_positive("rebalance_every", every)
     if (every or redundant_experts) and parallel == "tensor":
@@ -174,8 +169,17 @@ def _check_rebalancing(parallel: str, every: int | None, redundant_experts: int)
         raise ValueError("redundant_experts needs rebalance_every, which finds out which experts to replicate")
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
 def check_positive(name: str, value: object) -> None:
+    _check_integer(name, value, 1)
+
+
+def _check_integer(name: str, value: object, least: int) -> None:
     if not isinstance(value, int) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, not {value!r}")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
