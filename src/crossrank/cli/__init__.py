@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from crossrank.errors import Error
 
 _COMMANDS = {
-    "generate": "generate text from a mixture-of-experts checkpoint",
+    "generate": "generate text from a checkpoint",
     "serve": "serve a checkpoint over HTTP, with OpenAI's interface",
     "run": "run a Python program on several ranks",
     "perf": "time a collective over a range of sizes",

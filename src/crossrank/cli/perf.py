@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-R --local_register", 0, "1 and 2 mean --shared", type=number, choices=range(3))
     add("-u --unalign", 0, "shift the buffers by this many elements", type=number)
     add("-G --cudagraph", 0, "capture the iterations as a CUDA graph and replay it this often", type=number)
-    add("-T --timeout", 600, "seconds to wait for a peer; 0 is no limit", type=values.timeout, metavar="SECONDS")
+    add("-T --timeout", 600, "seconds to wait for a peer; 0 is 11 days", type=values.timeout, metavar="SECONDS")
     add("-J --output_file", None, "also write the results as JSON", type=Path, metavar="FILE")
     add("--plot", None, "also plot them, as PNG, SVG or PDF", type=Path, metavar="FILE")
     add("--device", None, "cpu or cuda (cuda where there is a GPU)", metavar="DEVICE")
