@@ -13,7 +13,9 @@ from support.routing import LAYOUTS, build, same_bits
 from crossrank import MismatchError, RoutingError, all_reduce, kernels
 from crossrank.bench import timing
 from crossrank.ep import Placement
+from crossrank.ep.cuda.fused import tiles
 from crossrank.kernels import Activation, Weight
+from crossrank.runtime.connect.interconnect import Interconnect
 from crossrank.toolchain.cpu import tape
 
 SHAPE = {"num_experts": 5, "hidden": 40, "top_k": 3, "max_tokens": 24}
@@ -48,10 +50,11 @@ def three_steps(ep, x, ids, weights, w13, w2, up_bias=None, down_bias=None, acti
     return ep.combine(multiply(inner, w2, bias=down_bias), batch)
 
 
-def compare(ep, inputs, experts):
-    """Returns whether this rank fused."""
+def compare(ep, inputs, experts, link=Interconnect.SAME_GPU):
+    """Returns whether this rank fused, with the limits for ranks that `link` joins."""
     ep.expert_load.zero_()
-    with mock.patch.object(ep, "dispatch", wraps=ep.dispatch) as dispatch:
+    limits = dict.fromkeys(Interconnect, tiles.MOST_ROWS[link])
+    with mock.patch.object(ep, "dispatch", wraps=ep.dispatch) as dispatch, mock.patch.dict(tiles.MOST_ROWS, limits):
         actual = ep.run_experts(*inputs, **experts)
     load = ep.expert_load.clone()
     same_bits(actual, three_steps(ep, *inputs, **experts).cpu())
@@ -86,6 +89,17 @@ def test_ranks_may_differ_in_whether_they_fuse(ranks, reserve_views):
         return [compare(ep, inputs_of(ep, [2, 3], seed), experts_of(ep, width)) for seed, width in enumerate(widths)]
 
     assert ranks(2, on_rank) == [[True, False, True], [False, True, True]]
+
+
+@only_triton
+@pytest.mark.slow
+def test_links_fuse_few_rows_and_an_idle_rank_expects_many(ranks):
+    def on_rank(group):
+        ep = build(group, "low-packed", **SHAPE)
+        links = Interconnect.NVLINK, Interconnect.PCIE
+        return [compare(ep, inputs_of(ep, [2, 0]), experts_of(ep), link) for link in links]
+
+    assert ranks(2, on_rank) == [[True, False], [False, False]]
 
 
 @pytest.mark.slow

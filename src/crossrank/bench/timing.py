@@ -45,10 +45,10 @@ def compare(
     return {name: statistics.median(times) * 1e6 for name, times in zip(samplers, slowest.T.tolist(), strict=True)}
 
 
-def rotation(make: Callable[[], Item], num_bytes: int, device: torch.device, *, most: int = 32) -> list[Item]:
-    """Results of `make()`, each of `num_bytes`: enough to overflow the cache twice, but no more than `most`."""
+def rotation(make: Callable[[], Item], num_bytes: int, device: torch.device) -> list[Item]:
+    """Results of `make()`, each of `num_bytes`: enough to overflow the cache twice, but at most 32."""
     cache = torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else _CPU_CACHE_BYTES
-    return [make() for _ in range(min(most, math.ceil(2 * cache / max(num_bytes, 1))))]
+    return [make() for _ in range(min(32, math.ceil(2 * cache / max(num_bytes, 1))))]
 
 
 def gather(value: Any, group: Group | None) -> list[Any]:

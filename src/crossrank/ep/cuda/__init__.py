@@ -74,10 +74,14 @@ class DeviceExchange(IslandExchange):
             self._run(launch, job, tokens, _address(job.token_scales), int(job.zero_copy), outputs)
 
     def fuses(self, experts: Experts, num_tokens: int, num_slots: int) -> bool:
-        return self._fusion.suits(experts, num_tokens, num_slots)
+        return self._fusion.suits(experts, self._typical(num_tokens), num_slots)
+
+    def _typical(self, num_tokens: int) -> int:
+        """An idle rank's batch says nothing of its peers'."""
+        return num_tokens or self.batch_limit or self.max_tokens
 
     def serve(self, experts: Experts, job: Dispatch) -> None:
-        plan = self._fusion.plan(experts, job.routing.num_sent, job.routing.num_slots)
+        plan = self._fusion.plan(experts, self._typical(job.routing.num_sent), job.routing.num_slots)
         _memory, tables = fused.scratch(plan, experts.w2.shape[2], self.group.device)
         w13, w2 = (weight.data_ptr() for weight in experts.tensors[:2])
         counting = self.load.data_ptr(), int(job.zero_copy), self.settings.num_local

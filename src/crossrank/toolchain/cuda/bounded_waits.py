@@ -44,6 +44,8 @@ def _bound_waits(ptx: str) -> str:
 
 
 class _Kernel(GluonJITFunction):
+    compile: Callable[..., Any]
+
     def create_binder(self) -> Any:
         result, compile = super().create_binder(), self.compile
         self.compile = lambda *args, **options: _with_hook(lambda: compile(*args, **options))

@@ -64,7 +64,8 @@ class Fusion:
             return False
         is_aligned = not (w13.data_ptr() % 16 or w2.data_ptr() % 16 or w2.shape[1] % 8 or w2.shape[2] % 8)
         is_dense = all(tensor.is_contiguous() for tensor in experts.tensors)
-        return is_aligned and is_dense and self._rows_an_expert(num_tokens, num_slots) <= tiles.MOST_ROWS
+        is_few = self._rows_an_expert(num_tokens, num_slots) <= tiles.MOST_ROWS[self._link.interconnect]
+        return is_aligned and is_dense and is_few
 
     def plan(self, experts: Experts, num_tokens: int, num_slots: int) -> Plan:
         biases = experts.up_bias is not None, experts.down_bias is not None

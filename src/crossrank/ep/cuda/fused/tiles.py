@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from crossrank.runtime.connect.interconnect import Interconnect
 from crossrank.toolchain import target
 from crossrank.toolchain.cuda.cards import Limits
 
@@ -21,11 +22,13 @@ class Choice(NamedTuple):
     tile: Tile
 
 
-MOST_ROWS = 56  # with more, the arithmetic counts, and the grouped product's large tiles are the ones to use
+# Rows that an expert may expect. Past 56 the arithmetic counts, and the grouped product's large tiles are better. Each
+# block of columns reads its tokens again, and no L2 holds a peer's memory, so over links only a few rows pay.
+MOST_ROWS = {Interconnect.SAME_GPU: 56, Interconnect.NVLINK: 4, Interconnect.PCIE: 0}
 CHOICES = (
     Choice(10, 16, Tile(64, 128, 4, 4)),
     Choice(20, 32, Tile(64, 128, 4, 4)),
-    Choice(MOST_ROWS, 64, Tile(128, 64, 4, 4)),
+    Choice(56, 64, Tile(128, 64, 4, 4)),
 )
 PROGRAMS = 2, 12  # the fewest and the most for each multiprocessor; peers may send more than this rank expects
 

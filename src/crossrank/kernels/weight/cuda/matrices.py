@@ -70,7 +70,7 @@ def multiply(
                 x_blocks = TensorDescriptor.from_tensor(x, [tile.m, GROUP])
     else:
         tile_rows = schedule.tile_rows if schedule else tiles.dense_rows(len(x))
-        tile = tiles.for_decoding(tile_rows, form.planes, dtype.itemsize, limits)
+        tile = tiles.for_decoding(tile_rows, dtype.itemsize, limits)
         if scales is not None and limits.capability < 89:
             x = x.view(torch.uint8)
     num_jobs = cdiv(width, tile.n // halves) * (schedule.max_tiles if schedule else cdiv(len(x), tile.m))

@@ -55,7 +55,7 @@ def for_fp8(rows: int, width: int, num_tiles: int | None, limits: Limits) -> Mat
     return MatrixTile(rows, min(n, 128), 128, 4, 12 if n <= 32 else 6, copy_engine=True)
 
 
-def for_decoding(rows: int, planes: int, itemsize: int, limits: Limits) -> MatrixTile:
+def for_decoding(rows: int, itemsize: int, limits: Limits) -> MatrixTile:
     """No operand is less than 128 bytes deep: for narrower ones, ptxas 12.8 can emit a wrong wgmma descriptor.
 
     A step takes the low halves of its bytes and then the high ones, so invariance needs one depth for each dtype.
