@@ -1,5 +1,6 @@
 """The ranks that are left form a new group."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -117,7 +118,8 @@ def test_a_stalled_rank_is_left_out_and_told_so(layout, tmp_path):
 
 
 def come_late(group):
-    total(group)
+    with contextlib.suppress(cr.StallError):  # rank 0 may be ahead
+        total(group)
     if group.rank == 0:
         group.internals.health.abort(cr.StallError([1, 2], "ranks 1 and 2 are slow"))
     else:
@@ -191,6 +193,9 @@ def work_through_faults(world, layout, timeout, seconds, folder):
             print(json.dumps({"round": group.internals.membership.round, "members": members}), file=notes)
     group.close()
     del group, calls
+    end = time.monotonic() + timeout + 5  # Gloo's wait for a connection from a dead rank can't be cut short
+    while disposable.held()[1] > before[1] and time.monotonic() < end:
+        time.sleep(0.1)
     return members if disposable.held() == before else f"it holds {disposable.held()}, and held {before}"
 
 

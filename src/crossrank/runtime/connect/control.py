@@ -3,6 +3,7 @@
 import array
 import collections
 import contextlib
+import copy
 import json
 import os
 import select
@@ -130,7 +131,7 @@ class Control:
         ended = set(self._ended)  # first, because a peer may leave right after its last message
         self.check()
         if self.error and needed():
-            raise self.error
+            raise copy.copy(self.error)
         if ended and (gone := ended.intersection(needed())):
             raise self.loss_of(min(gone), call)
 

@@ -123,7 +123,8 @@ class Health:
         self.raised |= not workers.is_current()
 
     def _publish(self, error: Error) -> None:
-        self._error = error
+        # No kept error has frames. They hold the group's memory, in circles through Gloo that no collector can see.
+        self._error = copy.copy(error)
         self.block.report(failures.encode(error))
         self._control.announce(error)
 

@@ -217,7 +217,7 @@ def _await_next_keys(keys, places, step):
 
 @gluon.jit
 def _start_scores(q, keys, step, F: gl.constexpr):
-    k = keys.tiles.index(step % F.key_stages).permute([1, 0])
+    k = keys.tiles.index(step % _STAGES).permute([1, 0])
     unused = gl.full([ROWS, F.places], 0.0, gl.float32, sums_layout(F.places))
     return warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
 
