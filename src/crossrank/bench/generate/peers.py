@@ -19,12 +19,13 @@ class Peer(Protocol):
     def feed(self, token: int) -> Tensor: ...
 
 
-def load_peers(setup: Setup, scratch: Path) -> dict[str, Peer]:
+def load_peers(setup: Setup, scratch: Path) -> tuple[dict[str, Peer], Path | None]:
+    """With the model in llama.cpp's format, if that is installed."""
     transformers = Transformers(setup)
     peers: dict[str, Peer] = {"transformers": transformers}
     if file := llama_cpp.convert(setup, transformers.model.state_dict(), scratch):
         peers["llama.cpp"] = llama_cpp.LlamaCpp(file, setup)
-    return peers
+    return peers, file
 
 
 class Transformers:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from crossrank.bench import Options, timing
-from crossrank.bench.generate import probes
+from crossrank.bench.generate import llama_cpp, probes
 from crossrank.bench.generate.loads import load, random_prompts, timed, title
 from crossrank.bench.generate.peers import Peer, load_peers
 from crossrank.bench.generate.work import Work
@@ -38,11 +38,13 @@ def beside_peers(options: Options, setup: Setup, scratch: Path) -> Iterator[Tabl
             _layout(size, parallel): stack.enter_context(load(options, setup, size, parallel))
             for size, parallel in _layouts(options.ranks or (2,))
         }
-        peers = load_peers(setup, scratch)
+        peers, file = load_peers(setup, scratch)
         _check_agreement(setup, ours, peers)
         runs: dict[str, Callable[[], tuple[float, float]]] = {}
         runs |= {name: functools.partial(time_ours, llm, long, short, num_steps) for name, llm in ours.items()}
         runs |= {name: functools.partial(time_peer, peer, long, short, num_steps) for name, peer in peers.items()}
+        if file and llama_cpp.has_ik_bench():
+            runs["ik_llama.cpp"] = functools.partial(llama_cpp.time_ik_bench, file, length, num_steps)
         for name in ours:  # compiles; whatever a peer's first sample loses doesn't reach the median
             runs[name]()
         samples = torch.tensor([[run() for run in runs.values()] for _ in range(num_samples)])
@@ -54,7 +56,7 @@ def beside_peers(options: Options, setup: Setup, scratch: Path) -> Iterator[Tabl
     phases = (f"prefill of {length}", length, prefill_floor / 1e6), ("decode", 1, decode_floor / 1e6)
     for (phase, num_tokens, floor), seconds in zip(phases, samples.median(0).values.T, strict=True):
         rates = dict(zip(runs, (num_tokens / seconds).tolist(), strict=True))
-        theirs = {name: rates[name] for name in peers}
+        theirs = {name: rate for name, rate in rates.items() if name not in ours}
         rows += [Row(f"{phase}, {name}", rates[name], theirs, num_tokens / floor) for name in ours]
     stored = sum(file.stat().st_size for file in setup.checkpoint.weight_files())
     held = "; ".join(f"{name}: {size / stored:.2f}×" for name, size in weights.items())
