@@ -49,7 +49,7 @@ def effects(options: Options, setup: Setup) -> Iterator[Table]:
     passages = quantized.passages(setup, count, length)
     prompts = [passage[: length // 16 * (1 + index % 4)] for index, passage in enumerate(passages)]
     reference = Transformers(Setup(setup.checkpoint, 1, dtype=torch.float32))
-    expected = [reference.all_logits(passage)[:-1] for passage in passages[:4]]
+    expected = [reference.all_logits(passage)[:-1] for passage in passages]
     del reference
     layouts: dict[str, tuple[int, str, dict[str, int]]] = {
         "2 ranks": (2, "tensor", {}),
@@ -64,7 +64,7 @@ def effects(options: Options, setup: Setup) -> Iterator[Table]:
             outputs = llm.generate(prompts, params=params)
             whole = [prompt + output.token_ids for prompt, output in zip(prompts, outputs, strict=True)]
             scores = llm.generate(whole, params=SamplingParams(0, prompt_logprobs=0))
-            errors.append(_error(llm, passages, expected))
+            errors.append(_errors(llm, passages, expected))
         rescored = [
             (score.prompt_logprobs or [])[-num_tokens:] != output.logprobs
             for score, output in zip(scores, outputs, strict=True)
@@ -78,12 +78,16 @@ def effects(options: Options, setup: Setup) -> Iterator[Table]:
         raise ValueError(f"outputs changed in invariant mode (and by default): {changes}")
     note = "; ".join(f"{name}: {default}" for name, (_, default) in changes.items())
     note = f"None of {count} outputs of {num_tokens} tokens changed in invariant mode. By default, {note}."
-    yield Table("Error of the logits against float32", [Row("mean", errors[0], {"default": errors[1]})], note, "%")
+    ours, default = errors
+    spread = f"difference {(ours - default).mean():+.3f} ± {(ours - default).std() / count**0.5:.3f}"
+    row = Row(f"mean of {count} passages", float(ours.mean()), {"default": float(default.mean())}, note=spread)
+    yield Table("Error of the logits against float32", [row], note, "%")
 
 
-def _error(llm: LLM, passages: list[list[int]], expected: list[torch.Tensor]) -> float:
+def _errors(llm: LLM, passages: list[list[int]], expected: list[torch.Tensor]) -> torch.Tensor:
+    """Of each passage, in percent."""
     errors = [
         (probes.call(llm, probes.all_logits, passage)[: len(exact)] - exact).norm(dim=1) / exact.norm(dim=1)
-        for passage, exact in zip(passages, expected, strict=False)
+        for passage, exact in zip(passages, expected, strict=True)
     ]
-    return 100 * float(torch.cat(errors).mean())
+    return 100 * torch.stack(errors).mean(1)

@@ -18,13 +18,13 @@ from crossrank.toolchain.cpu.vectors import F32, I32, Vector
 _HALF = LANES // 2
 
 
-def _is_mixed(row: Place) -> bool:
+def is_mixed(row: Place) -> bool:
     return row.known is BFLOAT16 and not HAS_AVX512
 
 
 def read(row: Place, count: Any) -> Vector:
     """For intrinsics: as `Place.read`, from a resolved place."""
-    if not _is_mixed(row):
+    if not is_mixed(row):
         return row.read(count=count)
     if count is not None:
         values = row.read(count=count)
@@ -41,7 +41,7 @@ def put_in_order(typing_context: Any, row: Any, src: Any, count: Any) -> Any:
     """Undo the mixing in the whole vectors of a float32 row that was computed from rows like `src`."""
 
     def emit(row: Place, src: Place, count: Any) -> None:
-        if _is_mixed(src):
+        if is_mixed(src):
             with steps(row.builder, count, LANES) as i:
                 values = (row + i).read()
                 (row + i).write(shuffle(values, values, [lane // 2 + lane % 2 * _HALF for lane in range(LANES)]))

@@ -24,7 +24,8 @@ from crossrank.toolchain.cpu.simd import HAS_AVX512, HAS_BF16_DOT, LANES
 
 _BLOCK = 2 * LANES
 _FEW_TOKENS = 8 if HAS_AVX512 else 12  # up to which dot products beat a tile of 16 tokens
-_TURN_WORDS = 2 * LANES  # after which the other half's rows follow, so that the two sums' latencies overlap
+# After this many the other half's rows follow, so that two sums' latencies overlap. Narrower registers make two anyway.
+_TURN_WORDS = 2 * LANES if HAS_AVX512 else 1 << 20
 _PACKED_WORDS = 1 << 17  # packed tokens take at most half of a 1 MiB cache
 _Matrix = tuple[Any, int, int, int, int]  # pointer, row stride, the second half's first row, height, depth
 
