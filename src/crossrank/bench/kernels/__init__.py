@@ -27,6 +27,7 @@ SECTIONS = {
     "causal conv": delta.conv,
     "delta step": delta.step,
     "delta prefill": delta.prefill,
+    "invariant delta prefill": delta.in_order,
 }
 
 

@@ -29,6 +29,10 @@ def prefill(options: Options) -> Iterator[Case]:
     return (_prefill(options, count) for count in sizes(options, (8192, 1024), (512,), (5,)))
 
 
+def in_order(options: Options) -> Iterator[Case]:
+    return (_in_order(options, count) for count in sizes(options, (8192, 1024), (512,), (5,)))
+
+
 def _conv(options: Options, num_tokens: int) -> Case:
     x, weight = normal(options, num_tokens, CHANNELS), normal(options, CHANNELS, 4)
     starts = torch.tensor([0, num_tokens], dtype=torch.int32, device=options.device)
@@ -97,6 +101,23 @@ def _prefill(options: Options, num_tokens: int) -> Case:
 
         case.peers["fla"] = chunked
     return case
+
+
+def _in_order(options: Options, num_tokens: int) -> Case:
+    """Invariant mode's prefill, a token at a time, beside the default's. Both include the gates."""
+    starts = torch.tensor([0, num_tokens], dtype=torch.int32, device=options.device)
+    gates = *normal(options, 2, num_tokens, HEADS), *_decay(options)
+
+    def ours(qkv: Tensor, state: Tensor) -> Tensor:
+        return kernels.delta_rule_step(qkv, *gates, state, slots=starts[:1], starts=starts, invariant=True)
+
+    def default(qkv: Tensor, state: Tensor) -> Tensor:
+        q, k, v = qkv.unflatten(1, (-1, SIZE)).split([KEY_HEADS, KEY_HEADS, HEADS], 1)
+        return kernels.delta_rule(q, k, v, *kernels.delta_gates(*gates, log=True), state, starts, slots=starts[:1])
+
+    inputs = [normal(options, num_tokens, CHANNELS), _state(options, 1)]
+    num_bytes = num_tokens * (CHANNELS + HEADS * SIZE) * 2
+    return Case(f"{num_tokens} tokens", [inputs], ours, default, num_bytes, peers={"default": default})
 
 
 def _split(qkv: Tensor) -> list[Tensor]:

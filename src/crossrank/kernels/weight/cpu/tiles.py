@@ -3,6 +3,7 @@
 A token's sums are the same whichever tokens are beside it.
 """
 
+import itertools
 from typing import Any
 
 from crossrank.kernels.weight.cpu import dots
@@ -15,7 +16,7 @@ from crossrank.toolchain.cpu.simd import FLOATS, HAS_AVX512, LANES, shuffle
 from crossrank.toolchain.cpu.vectors import F32, I8, I32, I64, Vector
 from crossrank.toolchain.numba_private import cgutils
 
-TOKENS = 4 if HAS_AVX512 else 3
+TOKENS = 4
 SUMS = 4 * LANES  # floats from one token's sums to the next's
 _QUADS = CHUNK // 4
 _AHEAD_BYTES = 2048
@@ -59,18 +60,27 @@ def _rounded_sums(
     sums = []
     for x in xs:
         term, offset = _broadcast(builder, x, CHUNK + 4, I32), dots.signed_offset(decoder.format)
-        sums.append([dots.pieces(term if zero is None else term * (zero - offset)) for zero in zeros])
-    together = 1 if dots.HAS_WIDE_VNNI else 2
-    for first in range(0, _QUADS, together):
-        quads = range(first, first + together)
-        codes = [[dots.pieces(decoder.quad(builder, chunk, quad)) for quad in quads] for chunk in chunks]
-        for x, token_sums in zip(xs, sums, strict=True):
-            words = [_broadcast(builder, x, 4 * quad, I32, dots.WIDTH) for quad in quads]
-            for panel_codes, panel_sums in zip(codes, token_sums, strict=True):
-                for piece, total in enumerate(panel_sums):
-                    pairs = [(each[piece], word) for each, word in zip(panel_codes, words, strict=True)]
-                    panel_sums[piece] = dots.add_products(total, pairs, decoder.format)
-    return [[shuffle(each[0], each[-1], list(range(LANES))).cast("sitofp", F32) for each in token] for token in sums]
+        starts = (term if zero is None else term * (zero - offset) for zero in zeros)
+        sums.append([[dots.Sum(piece, decoder.format) for piece in dots.pieces(start)] for start in starts])
+
+    def add_two_quads(first: Any) -> None:
+        eights = [builder.add(chunk, builder.mul(first, I64(decoder.chunk_bytes // _QUADS))) for chunk in chunks]
+        for quad in range(2):
+            codes = [piece for eight in eights for piece in dots.pieces(decoder.quad(builder, eight, quad))]
+            for x, token_sums in zip(xs, sums, strict=True):
+                word = _broadcast(builder, builder.add(x, builder.mul(first, I64(4))), 4 * quad, I32, dots.WIDTH)
+                for piece, total in zip(codes, itertools.chain(*token_sums), strict=True):
+                    total.add(piece, word)
+
+    for start in range(0, _QUADS, span := dots.MOST_ADDS[decoder.format]):
+        if dots.HAS_VNNI or len(xs) == 1:
+            for first in range(start, start + span, 2):
+                add_two_quads(I64(first))
+        else:  # unrolled, LLVM would load all the operands first, and spill them
+            with steps(builder, I64(span), 2) as first:
+                add_two_quads(builder.add(first, I64(start)))
+        totals = [[dots.joined([piece.settle() for piece in each]) for each in token] for token in sums]
+    return [[total.cast("sitofp", F32) for total in token] for token in totals]
 
 
 def _float_sums(
