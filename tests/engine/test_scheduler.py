@@ -76,7 +76,8 @@ def make_core(capacity, num_servers=1, runs_ahead=False):
         mock.patch.object(core, "memory", choose_capacity=lambda *_: capacity),
         mock.patch.object(core, "Runner", lambda *_: PretendedRunner(capacity, num_servers)),
     ):
-        engine = core.Core(mock.Mock(), mock.MagicMock(load=lambda *_: (None, 0)), None)
+        model = mock.Mock(dispatched_experts=[])
+        engine = core.Core(mock.Mock(), mock.MagicMock(load=lambda *_: (model, 0)), None)
     engine.runs_ahead = runs_ahead
     return engine
 

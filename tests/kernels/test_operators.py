@@ -87,7 +87,7 @@ def test_hopper_code_and_no_compilation_for_a_new_token_count():
             layer(num_tokens)
 
     compiled = compile_for(H100, launch)
-    assert any("wgmma" in kernel.ptx for kernel in compiled if kernel.name == "_multiply_by_roles")
+    assert any("wgmma" in kernel.ptx for kernel in compiled if kernel.name == "_multiply")
     for kernel in compiled:
         assert "griddepcontrol.wait" in kernel.ptx, kernel.name
         if kernel.name in ("_norm", "_linear", "_gate_and_up", "_down_and_sum", "_combine"):

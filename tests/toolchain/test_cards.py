@@ -31,7 +31,8 @@ def launches():
 
 def test_no_launch_leaves_fused_multiply_adds_to_tritons_default(launches):
     assert {name for name, fuses in launches if fuses is None} == set()
-    assert not any(fuses for name, fuses in launches if not name.startswith("_"))  # those that communicate
+    # Of those that communicate, only the experts' product fuses: it must have the grouped product's bits.
+    assert {name for name, fuses in launches if fuses and not name.startswith("_")} == {"product_kernel"}
 
 
 def test_the_workloads_launch_every_kernel(launches):

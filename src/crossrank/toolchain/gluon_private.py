@@ -17,6 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 __all__ = [
     "GluonJITFunction",
     "async_copy",
+    "async_load",
     "fence_async_shared",
     "gl",
     "gluon",
@@ -28,3 +29,5 @@ __all__ = [
 
 # A barrier among the warps of one role. Triton 3.7 renamed it.
 sync_warps = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier
+# From global to shared memory. Triton 3.9 has only the newer name.
+async_load = async_copy.async_load if hasattr(async_copy, "async_load") else async_copy.async_copy_global_to_shared

@@ -13,7 +13,8 @@ from triton import knobs
 
 from crossrank.toolchain.gluon_private import GluonJITFunction
 
-_WAIT = re.compile(r"waitLoop:\s*(mbarrier\.try_wait\S* complete, [^;]*;)\s*@!complete bra\.uni waitLoop;")
+_GAP = r"(?:\s*\.loc.*)*\s*"  # which may name source lines
+_WAIT = re.compile(rf"waitLoop:{_GAP}(mbarrier\.try_wait\S* complete, [^;]*;){_GAP}@!complete bra\.uni waitLoop;")
 # The timer's upper half counts units of 4.3 s, and isn't read if the first try succeeds.
 _BOUNDED = r""".reg .u32 began, waited;
     \1

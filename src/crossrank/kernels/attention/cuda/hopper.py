@@ -33,6 +33,7 @@ from crossrank.toolchain.cuda.bounded_waits import bounded_jit
 from crossrank.toolchain.cuda.jit import Constants, Strided
 from crossrank.toolchain.gluon_private import (
     async_copy,
+    async_load,
     fence_async_shared,
     gl,
     gluon,
@@ -152,7 +153,7 @@ def _load_step(stages, cache, kv_head, places, step, F: gl.constexpr):
     dims = gl.arange(0, F.size, gl.SliceLayout(0, COPY_LAYOUT))
     ptrs = (cache.ptr + kv_head.to(gl.int64) * cache.strides[2] + offsets)[:, None] + dims[None, :]
     stage = await_empty(stages.ring, step)
-    async_copy.async_copy_global_to_shared(stages.tiles.index(stage), ptrs, (pages < places.num_pages)[:, None])
+    async_load(stages.tiles.index(stage), ptrs, (pages < places.num_pages)[:, None])
     async_copy.mbarrier_arrive(stages.ring.full.index(stage), increment_count=False)
 
 
@@ -273,7 +274,7 @@ def _head_ptrs(tensor, rows, HALF: gl.constexpr, F: gl.constexpr):
 @gluon.jit
 def _start_copy(buffer, tensor, rows, HALF: gl.constexpr, F: gl.constexpr):
     ptrs, mask = _head_ptrs(tensor, rows, HALF, F)
-    async_copy.async_copy_global_to_shared(buffer, ptrs, mask)
+    async_load(buffer, ptrs, mask)
     async_copy.commit_group()
 
 
