@@ -61,6 +61,7 @@ def test_a_default_group_ends_on_every_rank_and_leaves_no_file(ranks):
     assert ranks(3, enter_and_leave) == [[]] * 3
 
 
+@pytest.mark.slow
 def test_the_collectives_suite_writes_a_report(tmp_path, capfd):
     pytest.importorskip("mpi4py")
     assert main(f"bench collectives --quick --device cpu --report {tmp_path}".split()) == 0

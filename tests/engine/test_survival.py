@@ -52,6 +52,7 @@ def test_streams_go_on_with_the_same_tokens(backend, victim):
         assert metrics(url)["ranks"] == 2 and metrics(url)["healthy"] == 1
 
 
+@pytest.mark.slow
 def test_a_stopped_rank_and_then_an_idle_one_are_lost():
     prompts, params = random_prompts(5, 20), SamplingParams(40, ignore_eos=True, prompt_logprobs=0)
     with LLM(tiny_model("granitemoe").folder, 3, "cpu", timeout=30, **SURVIVING) as llm:

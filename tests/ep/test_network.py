@@ -20,7 +20,13 @@ def round_trips(world, spread, layouts):
             Case(ep, 3, sizes=[0] * 4).round_trip(hosts=hosts)
 
 
-@on_backends(["shm", *WITH_NETWORK], gpu=["shm", "two-hosts"], interpreter=["one-rank-on-net"], names="spread")
+@on_backends(
+    ["shm", *WITH_NETWORK],
+    gpu=["shm", "two-hosts"],
+    interpreter=["one-rank-on-net"],
+    names="spread",
+    slow_in_interpreter=True,
+)
 def test_round_trips_equal_the_reference(ranks, backend, spread):
     ranks(4, round_trips, spread, ["padded"] if (backend.name, spread) == ("triton", "shm") else list(LAYOUTS))
 

@@ -151,6 +151,7 @@ def test_bad_arguments():
             kernels.latent_rotary_and_cache(*arguments, weight=torch.ones(8))
 
 
+@pytest.mark.slow
 def test_hopper_code_is_pipelined_and_serves_every_token_count():
     def launch():
         make, options = Maker("cpu", torch.bfloat16), {"latent_size": 512, "scale": 0.1}

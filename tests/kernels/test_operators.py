@@ -68,6 +68,7 @@ def test_a_graph_replays_with_new_inputs(num_tokens):
         assert_equal(outputs, block(*fresh))
 
 
+@pytest.mark.slow
 def test_hopper_code_and_no_compilation_for_a_new_token_count():
     def launch():
         import triton

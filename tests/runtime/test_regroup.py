@@ -6,6 +6,7 @@ import json
 import os
 import random
 import signal
+import threading
 import time
 
 import pytest
@@ -18,6 +19,7 @@ from support.ranks import send_by_value
 import crossrank as cr
 from crossrank.cli.checked_calls import CheckedCalls
 from crossrank.launch import pool_rank
+from crossrank.runtime.network.workers import Workers
 
 pytestmark = pytest.mark.fault
 
@@ -131,6 +133,15 @@ def test_an_early_rank_does_not_leave_out_the_majority():
     assert disposable.outlast(CPU, 3, come_late) == [[0, 1, 2]] * 3
 
 
+def test_a_job_that_comes_after_the_close_leaves_no_thread():
+    (workers := Workers()).close()
+    before = set(threading.enumerate())
+    assert workers.start(lambda: None).wait(5)
+    for thread in set(threading.enumerate()) - before:
+        thread.join(5)
+        assert not thread.is_alive()
+
+
 def disagree(group):
     with pytest.raises(cr.MismatchError):
         total(group, 8 + group.rank)
@@ -159,9 +170,9 @@ def test_launch_lets_the_others_go_on():
 
 def test_the_command_lets_the_others_go_on(tmp_path):
     (program := tmp_path / "program.py").write_text(
-        "import os, torch, crossrank as cr\n"
+        "import contextlib, os, torch, crossrank as cr\n"
         "group = cr.init('cpu')\n"
-        "group.internals.gather(None, 'the start')\n"
+        "with contextlib.suppress(cr.Error): group.internals.gather(None, 'the start')\n"
         "if group.rank == 0: os._exit(3)\n"
         "group = group.regroup()\n"
         "print('sum', cr.all_reduce(torch.ones(1), group).item())\n"

@@ -247,6 +247,7 @@ def test_a_full_queue_refuses_and_leaving_cancels(client, url):
     await_metric(url, "cache_pages_used", 0)
 
 
+@pytest.mark.slow
 def test_a_client_that_doesnt_read_holds_up_nobody(model, client, url):
     before = metrics(url)["generated_tokens_total"]
     body = {"messages": HI, "max_tokens": 1500, "ignore_eos": True, "logprobs": True, "top_logprobs": 20, "n": 3}

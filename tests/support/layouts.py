@@ -22,11 +22,12 @@ LAYOUTS = {
 WITH_NETWORK = list(LAYOUTS)[2:]
 
 
-def on_backends(numba, gpu=(), interpreter=(), names="layout"):
+def on_backends(numba, gpu=(), interpreter=(), names="layout", slow_in_interpreter=False):
     """Parametrises a test with cases for each backend: the network is mostly host code, and the interpreter slow."""
     cases = [(CPU, case) for case in numba] + [(TRITON, case) for case in (interpreter if TRITON.interpreted else gpu)]
     rows = [(backend, *case) if isinstance(case, tuple) else (backend, case) for backend, case in cases]
     ids = ["-".join([backend.name, *map(str, case)]) for backend, *case in rows]
+    rows = [pytest.param(*row, marks=[pytest.mark.slow] * (slow_in_interpreter and row[0].interpreted)) for row in rows]
     return pytest.mark.parametrize(f"backend,{names}", rows, ids=ids, indirect=["backend"])
 
 

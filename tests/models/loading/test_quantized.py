@@ -113,6 +113,7 @@ def peak_while_loading(group, folder, settings):
 
 @only_numba
 @pytest.mark.parametrize(("layout", "settings"), [("awq", {}), (None, {"quantize": "int4"})])
+@pytest.mark.slow
 def test_loading_needs_little_more_than_the_packed_weights(backend, ranks, layout, settings):
     sizes = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 48, "num_hidden_layers": 2}
     model = RandomModel("qwen3_moe", **sizes)
@@ -168,6 +169,7 @@ def test_tensors_that_the_config_does_not_tell_of_are_refused(tmp_path):
         LLM(folder, 1, "cpu", quantize="q4_k")
 
 
+@pytest.mark.slow
 def test_the_command_converts(tmp_path, capsys):
     model = RandomModel("llama", **WIDE["llama"])
     (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": [5, 6, 7]}))

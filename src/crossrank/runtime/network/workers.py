@@ -30,6 +30,7 @@ class Workers:
     def __init__(self) -> None:
         self._idle: list[queue.SimpleQueue[Job | None]] = []
         self._threads: dict[queue.SimpleQueue[Job | None], threading.Thread] = {}
+        self._closed = False
 
     def start(self, function: Callable[[], object]) -> Job:
         try:
@@ -40,6 +41,8 @@ class Workers:
             thread.start()
             self._threads[jobs] = thread
         jobs.put(job := Job(function))
+        if self._closed:  # another thread, which still had a transfer to abort
+            jobs.put(None)
         return job
 
     def end(self, job: Job, abort: Callable[[], object]) -> None:
@@ -51,6 +54,7 @@ class Workers:
             job.wait(0.1)
 
     def close(self) -> None:
+        self._closed = True
         for jobs, thread in list(self._threads.items()):
             jobs.put(None)
             thread.join(None if jobs in self._idle else 0.1)
