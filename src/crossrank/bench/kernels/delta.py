@@ -106,7 +106,8 @@ def _prefill(options: Options, num_tokens: int) -> Case:
 def _in_order(options: Options, num_tokens: int) -> Case:
     """Invariant mode's prefill, a token at a time, beside the default's. Both include the gates."""
     starts = torch.tensor([0, num_tokens], dtype=torch.int32, device=options.device)
-    gates = *normal(options, 2, num_tokens, HEADS), *_decay(options)
+    b, a = normal(options, 2, num_tokens, HEADS)
+    gates = b, a, *_decay(options)
 
     def ours(qkv: Tensor, state: Tensor) -> Tensor:
         return kernels.delta_rule_step(qkv, *gates, state, slots=starts[:1], starts=starts, invariant=True)
