@@ -8,6 +8,7 @@ import random
 import signal
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -140,6 +141,21 @@ def test_a_job_that_comes_after_the_close_leaves_no_thread():
     for thread in set(threading.enumerate()) - before:
         thread.join(5)
         assert not thread.is_alive()
+
+
+def fail_an_allocation(world):
+    before = held_after(world, "p2p", total)
+    with join(world, "p2p") as group:
+        answers = [[[], []], cr.PeerLostError(1, "rank 1 has left")]  # the memory is mapped between the two
+        with mock.patch.object(group.internals.island.heap, "gather", side_effect=answers):
+            with pytest.raises(cr.PeerLostError):
+                group.internals.island.heap.allocate(64, "a test")
+    del group, answers
+    return disposable.held() == before
+
+
+def test_an_allocation_that_fails_half_way_leaves_no_memory():
+    assert disposable.outlast(CPU, 2, fail_an_allocation) == [True, True]
 
 
 def disagree(group):

@@ -89,11 +89,15 @@ class Heap:
             if offset + size > start:
                 offset = start + self._sizes[start]
         self._sizes[offset], self._mapped[offset] = size, set()
-        problems = self.gather(self._share(offset, size, call), call)
-        for rank, problem in zip(self._members, problems, strict=True):
-            if problem:
-                self._free(offset)
-                raise NoRoomError(f"{call} needs {nbytes:,} bytes of shared memory a rank; on rank {rank}: {problem}")
+        try:
+            problems = self.gather(self._share(offset, size, call), call)
+            for rank, problem in zip(self._members, problems, strict=True):
+                if problem:
+                    needs = f"{call} needs {nbytes:,} bytes of shared memory a rank"
+                    raise NoRoomError(f"{needs}; on rank {rank}: {problem}")
+        except BaseException:
+            self._free(offset)
+            raise
         region = Region(self, offset, size)
         weakref.finalize(region, self._drop, offset).atexit = False
         return region
