@@ -114,7 +114,8 @@ def _in_order(options: Options, num_tokens: int) -> Case:
 
     def default(qkv: Tensor, state: Tensor) -> Tensor:
         q, k, v = qkv.unflatten(1, (-1, SIZE)).split([KEY_HEADS, KEY_HEADS, HEADS], 1)
-        return kernels.delta_rule(q, k, v, *kernels.delta_gates(*gates, log=True), state, starts, slots=starts[:1])
+        beta, log_alpha = kernels.delta_gates(*gates, log=True)
+        return kernels.delta_rule(q, k, v, beta, log_alpha, state, starts, slots=starts[:1])
 
     inputs = [normal(options, num_tokens, CHANNELS), _state(options, 1)]
     num_bytes = num_tokens * (CHANNELS + HEADS * SIZE) * 2
