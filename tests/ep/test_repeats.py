@@ -1,11 +1,14 @@
 """A repeated call takes a shorter way, with the same results and the same refusals."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 from support.backends import only_triton
 from support.routing import LAYOUTS, Case, build, same_bits
 
-from crossrank.ep import reference
+from crossrank.ep import calls, reference
 
 
 def repeat(group, layout):
@@ -13,10 +16,8 @@ def repeat(group, layout):
     cases = [Case(ep, seed, sizes=[4, 3]) for seed in range(2)]  # all alive, and so at different addresses
     for zero_copy in False, True:
         for index, case in enumerate([cases[0], *cases]):
-            if index == 2:
-                ep._dispatch = ep._combine = None
-            case.round_trip(zero_copy=zero_copy)
-            vars(ep).pop("_dispatch", None), vars(ep).pop("_combine", None)
+            with mock.patch.multiple(calls, dispatch=None, combine=None) if index == 2 else contextlib.nullcontext():
+                case.round_trip(zero_copy=zero_copy)
     for case in [cases[0], *cases] if layout == "padded" else ():
         codes, scales = zip(*map(reference.quantize, case.xs), strict=True)
         case.check_batch(batch := case.dispatch(fp8=True), codes)

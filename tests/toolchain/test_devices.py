@@ -91,7 +91,7 @@ def test_a_step_is_captured_on_its_groups_device(gpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: None))
-    monkeypatch.setattr(replay, "_capture_stream", replay._capture_stream.__wrapped__)
+    monkeypatch.setattr(replay, "stream_for", replay.stream_for.__wrapped__)
     internals = SimpleNamespace(capturable=True, turn=SimpleNamespace(run=lambda call: call()))
     replayer = replay.Replayer(SimpleNamespace(device=SECOND, internals=internals, check=lambda: None), None)
     for _ in range(3):

@@ -11,6 +11,7 @@ import torch
 
 from crossrank.runtime import devices
 from crossrank.runtime.group import Group
+from crossrank.toolchain.cuda.streams import stream_for
 
 Call = Callable[[], object]
 Item = TypeVar("Item")
@@ -64,7 +65,7 @@ def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     # `torch.cuda.graph` would also collect garbage and empty the allocator, which takes longer than most timings.
-    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+    with torch.cuda.stream(stream_for("timing", torch.device("cuda", torch.cuda.current_device()))):
         graph.capture_begin(capture_error_mode="thread_local")
         try:
             for call in calls:
@@ -156,8 +157,3 @@ def _elapsed(calls: Sequence[Call], device: torch.device, group: Group | None) -
     for call in calls:
         call()
     return time.perf_counter() - begin
-
-
-@functools.cache
-def _capture_stream(device_index: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device_index)

@@ -1,6 +1,5 @@
 """Replays steps of a size that has been seen before: from a CUDA graph, or from a tape on the CPU."""
 
-import functools
 from collections.abc import Callable, Hashable
 
 import torch
@@ -10,6 +9,7 @@ from crossrank.models.batch import DECODE_PADDING, Capacity
 from crossrank.runtime.group import Group
 from crossrank.toolchain import target
 from crossrank.toolchain.cpu import tape
+from crossrank.toolchain.cuda.streams import stream_for
 
 # Python takes about as long to launch a prefill step as a GPU takes to compute the largest of these.
 _PREFILL_SIZES = 16, 32, 64, 128, 256, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192
@@ -57,16 +57,12 @@ class Replayer:
         if key not in self._recorded:
             with torch.cuda.device(self._device):  # a capture first waits for the current device
                 graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, self._pool, _capture_stream(self._device), "thread_local"):
+                # PyTorch's default stream is on whichever device was current at the process's first capture.
+                stream = stream_for("capture", self._device)
+                with torch.cuda.graph(graph, self._pool, stream, "thread_local"):
                     self._recorded[key] = graph, step()
         recorded, result = self._recorded[key]
         self._group.check()
         self._group.internals.turn.run(recorded.replay)
         self.num_replays += 1
         return result
-
-
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """PyTorch's default one is on whichever device was current at the process's first capture."""
-    return torch.cuda.Stream(device)

@@ -21,6 +21,7 @@ from crossrank.fused.local import multiply
 from crossrank.numerics.formats import rule_for
 from crossrank.runtime.group import Group
 from crossrank.toolchain.cpu import tape
+from crossrank.toolchain.cuda.streams import stream_for
 
 _CHUNK_BYTES = 4 << 20  # about a millisecond of a fast network, so that a call's fixed cost stays small
 _LEAST_CHUNK_ROWS = 256  # with fewer, reading b again for each chunk costs more than the overlap gains
@@ -161,7 +162,7 @@ def _beside(work: Callable[[], None], group: Group, text: str) -> Iterator[None]
     group.internals.network.check_capture(text)
     with group.internals.health.guard(text):
         if group.device.type == "cuda":
-            main, side = torch.cuda.current_stream(group.device), _side_stream(group.device)
+            main, side = torch.cuda.current_stream(group.device), stream_for("overlap", group.device)
             side.wait_stream(main)
             with torch.cuda.stream(side):
                 work()
@@ -174,8 +175,3 @@ def _beside(work: Callable[[], None], group: Group, text: str) -> Iterator[None]
                 done = thread.submit(torch.inference_mode()(work))
                 yield
             done.result()
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

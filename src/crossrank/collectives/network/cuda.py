@@ -16,6 +16,7 @@ from crossrank.runtime.cuda import signals
 from crossrank.runtime.cuda.machine import elements
 from crossrank.runtime.island import Island
 from crossrank.toolchain.cuda.launch import Launch
+from crossrank.toolchain.cuda.sizes import cdiv
 
 _BITS = {1: tl.uint8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
 _SPOILING_BLOCKS = 2
@@ -26,7 +27,7 @@ def prepare_fold(
 ) -> Callable[[int, tuple[int, ...]], None]:
     link: Any = island.link
     constants = {"RULE": rule.code, "SRC": _BITS[rule.src.itemsize], "DST": _BITS[rule.dst.itemsize], "BLOCK": BLOCK}
-    launches = [Launch(_fold, triton.cdiv(count, BLOCK), 4, ALIGNED=aligned, **constants) for aligned in (False, True)]
+    launches = [Launch(_fold, cdiv(count, BLOCK), 4, ALIGNED=aligned, **constants) for aligned in (False, True)]
 
     def run(dst: int, srcs: tuple[int, ...]) -> None:
         link.run(launches[functools.reduce(int.__or__, srcs, dst | count) & 15 == 0], 0, dst, srcs, count, divisor)

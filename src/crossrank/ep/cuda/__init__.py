@@ -14,6 +14,7 @@ from crossrank.ep.jobs import Combine, Dispatch
 from crossrank.ep.settings import Settings
 from crossrank.runtime.connect.interconnect import Interconnect
 from crossrank.runtime.group import Group
+from crossrank.toolchain.cuda.launch import address_of
 
 _NOTHING = (0, 0)
 
@@ -38,14 +39,14 @@ class DeviceExchange(IslandExchange):
         ids = None if job.ids is None else job.ids.dtype
         kind = ids, stage, job.x.dtype, x % 16 == 0
         launch, num_routers = self._launches.announce(routing.num_sent, routing.num_slots, *kind)
-        scales = _address(job.scales) if stage == "copy" else 0
-        tensors = x, scales, _address(job.ids), _address(job.weights), _address(job.kept_weights)
+        scales = address_of(job.scales) if stage == "copy" else 0
+        tensors = x, scales, address_of(job.ids), address_of(job.weights), address_of(job.kept_weights)
         self._run(launch, job, self._constants, *tensors, routing.num_sent, num_routers, int(job.round_scales))
         if not job.wait:
             self._link.run(self._launches.post, job.signature)
 
     def receive_routing(self, job: Dispatch) -> None:
-        routing, settings, linking = job.routing, self.settings, (_address(job.token_weights), int(job.zero_copy))
+        routing, settings, linking = job.routing, self.settings, (address_of(job.token_weights), int(job.zero_copy))
         if not job.wait:
             self._link.settle()
         if job.ids is None:
@@ -66,12 +67,12 @@ class DeviceExchange(IslandExchange):
             x = job.x.data_ptr()
             launch = self._launches.deliver(routing.num_sent, routing.num_slots, job.x.dtype, x % 16 == 0, job.quantize)
             self.meet(job.signature)
-            self._run(launch, job, x, _address(job.scales), routing.num_sent, int(job.round_scales))
+            self._run(launch, job, x, address_of(job.scales), routing.num_sent, int(job.round_scales))
             self._link.run(self._launches.spoiling_meet, job.signature, outputs)
         else:
-            tokens, dtype = _address(job.tokens), torch.float8_e4m3fn if job.is_fp8 else self.settings.dtype
+            tokens, dtype = address_of(job.tokens), torch.float8_e4m3fn if job.is_fp8 else self.settings.dtype
             launch = self._launches.fetch(routing.num_sent, routing.num_slots, dtype, tokens % 16 == 0)
-            self._run(launch, job, tokens, _address(job.token_scales), int(job.zero_copy), outputs)
+            self._run(launch, job, tokens, address_of(job.token_scales), int(job.zero_copy), outputs)
 
     def fuses(self, experts: Experts, num_tokens: int, num_slots: int) -> bool:
         return self._fusion.suits(experts, self._typical(num_tokens), num_slots)
@@ -86,21 +87,21 @@ class DeviceExchange(IslandExchange):
         w13, w2 = (weight.data_ptr() for weight in experts.tensors[:2])
         counting = self.load.data_ptr(), int(job.zero_copy), self.settings.num_local
         self._run(plan.arrange, job, tables, *counting, *self._limit(job))
-        self._link.run(plan.gate_and_up, job.signature, tables, w13, _address(experts.up_bias))
-        self._link.run(plan.down, job.signature, tables, w2, _address(experts.down_bias))
+        self._link.run(plan.gate_and_up, job.signature, tables, w13, address_of(experts.up_bias))
+        self._link.run(plan.down, job.signature, tables, w2, address_of(experts.down_bias))
 
     def send_combine(self, job: Combine) -> None:
         routing, in_place = job.routing, self.is_in_place(job)
         if not (in_place or job.is_sent) or job.values is not None:
-            y = 0 if in_place else _address(job.y)
+            y = 0 if in_place else address_of(job.y)
             launch = self._launches.send(routing.num_sent, routing.num_slots, y % 16 == 0)
-            tensors = y, _address(job.row_weights), _address(job.values)
+            tensors = y, address_of(job.row_weights), address_of(job.values)
             self._run(launch, job, *tensors, int(job.holds_view), *self._limit(job))
         if not job.wait:
             self._link.run(self._launches.post, job.signature)
 
     def receive_combine(self, job: Combine) -> None:
-        routing, out = job.routing, _address(job.out)
+        routing, out = job.routing, address_of(job.out)
         # Rows in place, or that experts have sent, need no fence only if the peers that read them are on this GPU.
         is_near = self._link.interconnect is Interconnect.SAME_GPU
         fence = job.values is not None or not ((self.is_in_place(job) or job.is_sent) and is_near)
@@ -114,7 +115,7 @@ class DeviceExchange(IslandExchange):
         elif not enters:
             self.meet(job.signature)
         self._run(
-            launch, job, _address(job.weights), out, _address(job.out_values), shape[0],
+            launch, job, address_of(job.weights), out, address_of(job.out_values), shape[0],
             *self._limit(job), self.other_batch, self._taken, (_NOTHING, _span(job.out), _span(job.out_values)),
         )  # fmt: skip
 
@@ -135,10 +136,6 @@ class DeviceExchange(IslandExchange):
 
     def _run(self, launch: Any, job: Dispatch | Combine, *arguments: Any) -> None:
         self._link.run(launch, job.signature, tuple(self.lanes[job.lane]), tuple(job.routing.addresses()), *arguments)
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _span(tensor: Tensor | None) -> tuple[int, int]:

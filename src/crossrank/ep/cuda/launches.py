@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 
 from crossrank.ep.cuda import announce, combine, context, routes, tiles, tokens
@@ -12,6 +11,7 @@ from crossrank.ep.cuda.form import Form
 from crossrank.ep.settings import Settings
 from crossrank.kernels.cuda import early_start
 from crossrank.toolchain.cuda.launch import Launch
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 ID_TYPES = {None: None, torch.int32: tl.int32, torch.int64: tl.int64}
 _MOST_KEPT = 512
@@ -37,19 +37,19 @@ class Launches:
         aligned &= not quantize or settings.hidden % 16 == 0  # the codes' rows too
         rows = tiles.rows_of(dtype, settings.hidden, aligned, as_bits=not quantize)
         rows["block"] = tile.warps * 32 * (8 if quantize else 16)
-        num_routers = 0 if ids is None else settings.size + triton.cdiv(settings.num_experts, tile.experts)
+        num_routers = 0 if ids is None else settings.size + cdiv(settings.num_experts, tile.experts)
         work = num_tokens * (8 * num_slots if stage == "nothing" else rows["width"])
-        num_copiers = min(triton.cdiv(work, rows["block"]) + 1, tiles.most_blocks(self._link, 64 // tile.warps))
+        num_copiers = min(cdiv(work, rows["block"]) + 1, tiles.most_blocks(self._link, 64 // tile.warps))
         launch = self._launch(
             announce.announce_kernel, num_routers + num_copiers + 1, tile.warps,
             id_dtype=ID_TYPES[ids], slots=num_slots, low_latency=settings.low_latency, by_expert=settings.by_expert,
-            token_tile=tile.slots // triton.next_power_of_2(num_slots), expert_tile=tile.experts, slot_tile=tile.slots,
+            token_tile=tile.slots // next_power_of_2(num_slots), expert_tile=tile.experts, slot_tile=tile.slots,
             stage=stage, num_scales=settings.num_scales, **rows,
         )  # fmt: skip
         return launch, num_routers
 
     def number(self, num_tokens: int, num_slots: int, enters: bool) -> Launch:
-        sources, experts = map(triton.next_power_of_2, (self._settings.size, self._settings.most_local))
+        sources, experts = map(next_power_of_2, (self._settings.size, self._settings.most_local))
         return self._route(routes.number_kernel, num_tokens, num_slots, enters, sources=sources, experts=experts)
 
     def recall(self, num_tokens: int, num_slots: int, enters: bool) -> Launch:
@@ -86,7 +86,7 @@ class Launches:
     ) -> tuple[Launch, bool]:
         """Also returns whether it makes the call itself, as a grid within this rank's share of the GPU may."""
         rows = self._floats("add", aligned)
-        enters = waits and num_tokens * triton.cdiv(rows["width"], rows["block"]) <= self._link.num_blocks
+        enters = waits and num_tokens * cdiv(rows["width"], rows["block"]) <= self._link.num_blocks
         kind = {"enters": enters, "fence": enters and fence, "holds_view": holds_view, "weighted": weighted}
         kind |= {"is_wide": is_wide}
         return self._over_rows(
@@ -99,7 +99,7 @@ class Launches:
     def _route(self, kernel: Any, num_tokens: int, num_slots: int, enters: bool, **constants: Any) -> Launch:
         settings, expected = self._settings, self._expected(num_tokens)
         tile = tiles.route_tile(tiles.NUMBER_TILES, expected, num_slots)
-        num_blocks = min(settings.size * triton.cdiv(self._max_tokens * num_slots, tile.slots), self._link.num_blocks)
+        num_blocks = min(settings.size * cdiv(self._max_tokens * num_slots, tile.slots), self._link.num_blocks)
         kind = {
             "enters": enters,
             "low_latency": settings.low_latency,
@@ -110,7 +110,7 @@ class Launches:
 
     def _over_rows(self, kernel: Any, name: str, num_rows: int, constants: dict[str, Any], least: int = 1) -> Launch:
         tile = self._tile(name)
-        wanted = max(num_rows * triton.cdiv(constants["width"], constants["block"]), least)
+        wanted = max(num_rows * cdiv(constants["width"], constants["block"]), least)
         return self._launch(kernel, min(wanted, tiles.most_blocks(self._link, tile.blocks)), tile.warps, **constants)
 
     def _over_entries(self, kernel: Any, name: str, num_tokens: int, constants: dict[str, Any]) -> Launch:

@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 
 from crossrank.toolchain import target
 from crossrank.toolchain.cuda.launch import TRITON_TYPES
+from crossrank.toolchain.cuda.sizes import next_power_of_2
 
 _INTEGERS = {1: tl.int8, 2: tl.int16, 4: tl.int32}
 
@@ -39,7 +39,7 @@ NUMBER_TILES = RouteTile(32, 64, 0, 1), RouteTile(float("inf"), 1024, 0, 8)
 
 
 def route_tile(choices: tuple[RouteTile, ...], num_tokens: int, num_slots: int) -> RouteTile:
-    padded = max(num_tokens, 1) * triton.next_power_of_2(num_slots)
+    padded = max(num_tokens, 1) * next_power_of_2(num_slots)
     tile = next(tile for tile in choices if padded <= tile.most_slots)
     return tile._replace(experts=128) if target.INTERPRETED else tile  # whose time goes by programs, not by elements
 
@@ -53,7 +53,7 @@ def rows_of(dtype: torch.dtype, hidden: int, aligned: bool, *, as_bits: bool, nb
         "dtype": _INTEGERS[unit] if as_bits else TRITON_TYPES[dtype],
         "width": row_bytes // unit,
         "aligned": aligned,
-        "block": min(nbytes // unit, max(128, triton.next_power_of_2(row_bytes // unit))),
+        "block": min(nbytes // unit, max(128, next_power_of_2(row_bytes // unit))),
     }
 
 

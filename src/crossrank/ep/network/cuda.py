@@ -25,7 +25,8 @@ from crossrank.numerics.cuda import narrow, widen
 from crossrank.runtime.cuda import signals
 from crossrank.runtime.cuda.machine import await_previous, elements, words_at
 from crossrank.toolchain.cuda.jit import device_function
-from crossrank.toolchain.cuda.launch import Launch
+from crossrank.toolchain.cuda.launch import Launch, address_of
+from crossrank.toolchain.cuda.sizes import cdiv
 
 _TILE = tiles.RowTile(2048, 4, 16)
 _MOST_KEPT = 512
@@ -54,8 +55,8 @@ class Ends:
         ids, id_dtype = (own_ids, torch.int32) if job.ids is None else (job.ids.data_ptr(), job.ids.dtype)
         launch = self._packing(capacity, routing.num_slots, id_dtype, job.x.dtype, x % 16 == 0, job.quantize)
         self._link.run(
-            launch, job.signature, *self._for_packing, x, _address(job.scales), ids, own_ids, _address(job.weights),
-            int(trip.weights is not None), _address(job.kept_weights), routing.num_sent, capacity,
+            launch, job.signature, *self._for_packing, x, address_of(job.scales), ids, own_ids, address_of(job.weights),
+            int(trip.weights is not None), address_of(job.kept_weights), routing.num_sent, capacity,
             int(job.round_scales),
         )  # fmt: skip
 
@@ -63,11 +64,11 @@ class Ends:
         """They keep their tokens' rows."""
 
     def add(self, job: Combine, capacity: int, out: Tensor | None, values: Tensor | None) -> None:
-        routing, address = job.routing, _address(out)
+        routing, address = job.routing, address_of(out)
         launch = self._adding(routing.num_sent, routing.num_slots, address % 16 == 0, job.weights is not None)
         self._link.run(
-            launch, job.signature, *self._for_adding, routing.own_ids_address(), _address(job.weights),
-            address, _address(values), routing.num_sent, capacity,
+            launch, job.signature, *self._for_adding, routing.own_ids_address(), address_of(job.weights),
+            address, address_of(values), routing.num_sent, capacity,
         )  # fmt: skip
 
     def _pack_launch(
@@ -91,14 +92,8 @@ class Ends:
         return self._launch(add_kernel, num_tokens, Form(slots=num_slots, **kind, **rows))
 
     def _launch(self, kernel: Any, num_rows: int, form: Form) -> Launch:
-        num_blocks = min(
-            max(num_rows * triton.cdiv(form.width, form.block), 1), tiles.most_blocks(self._link, _TILE.blocks)
-        )
+        num_blocks = min(max(num_rows * cdiv(form.width, form.block), 1), tiles.most_blocks(self._link, _TILE.blocks))
         return Launch(kernel, num_blocks, _TILE.warps, F=form, **early_start(self._tables[0]))
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 @triton.jit

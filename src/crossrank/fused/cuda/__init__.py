@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from crossrank.collectives.choice import thresholds
@@ -20,20 +19,21 @@ from crossrank.kernels.cuda import early_start
 from crossrank.runtime.connect.interconnect import Interconnect
 from crossrank.runtime.cuda.link import CudaLink
 from crossrank.toolchain.cuda.launch import TRITON_TYPES, Launch
+from crossrank.toolchain.cuda.sizes import cdiv
 
 
 def prepare_reduction(link: CudaLink, signature: int, call: Reduction) -> ProductPlan | None:
     m, n = call.m, call.n
     tile = tiles.for_packets(call, link.size, link.multiprocessors)
     if tile and m * n * call.partials.itemsize <= thresholds(link).fused_packet:
-        kernel, num_tiles, constants = product_in_packets, triton.cdiv(n, tile.n), _order(link)
+        kernel, num_tiles, constants = product_in_packets, cdiv(n, tile.n), _order(link)
     elif call.algorithm is None and link.interconnect is Interconnect.SAME_GPU and tiles.suits_library(call):
         return None
     else:
         tile = tiles.for_stripes(call, link.multiprocessors, link.shared_memory)
-        num_tiles = _num_striped_tiles(m, tile, link.size) * triton.cdiv(n, tile.n)
+        num_tiles = _num_striped_tiles(m, tile, link.size) * cdiv(n, tile.n)
         kernel, constants = product_in_stripes, {"SCATTER": call.scatter}
-    num_blocks = triton.cdiv(num_tiles, triton.cdiv(num_tiles, link.multiprocessors))
+    num_blocks = cdiv(num_tiles, cdiv(num_tiles, link.multiprocessors))
     launch_for = _launches(link, kernel, num_blocks, call.dtype, call.partials, **constants)
 
     def run(a: Tensor, b: Tensor, out: Tensor) -> None:
@@ -68,7 +68,7 @@ def prepare_norm(link: CudaLink, signature: int, call: Norm) -> NormPlan | None:
     num_rows, width, dtype = math.prod(call.shape[:-1]), call.shape[-1], TRITON_TYPES[call.dtype]
     tile = tiles.for_norm_in_packets(call, link.size, link.multiprocessors)
     if tile and num_rows * width * call.dtype.itemsize <= thresholds(link).fused_packet:
-        kernel, num_tiles, constants = norm_in_packets, triton.cdiv(num_rows, tile.m), _order(link)
+        kernel, num_tiles, constants = norm_in_packets, cdiv(num_rows, tile.m), _order(link)
     elif tile := tiles.for_norm_in_stripes(call, link.size, link.multiprocessors):
         kernel, num_tiles, constants = norm_in_stripes, _num_striped_tiles(num_rows, tile, link.size), {}
     else:
@@ -97,7 +97,7 @@ def _order(link: CudaLink) -> dict[str, bool]:
 
 
 def _num_striped_tiles(num_rows: int, tile: Tile, size: int) -> int:
-    return triton.cdiv(triton.cdiv(num_rows, size), tile.m // size)
+    return cdiv(cdiv(num_rows, size), tile.m // size)
 
 
 def _inspect(a: tuple[int, int], b: Tensor, out: int, n: int, k: int) -> tuple[tuple[int, int], bool, bool, bool]:

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import triton
-
 from crossrank.runtime.cuda import layout
 from crossrank.toolchain.cuda.jit import Constants
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 
 class Tile(NamedTuple):
@@ -41,7 +40,7 @@ class Form(Constants):
 
     @property
     def stripe_block(self) -> int:
-        return triton.next_power_of_2(self.stripe)
+        return next_power_of_2(self.stripe)
 
     @property
     def cells_bytes(self) -> int:
@@ -81,4 +80,4 @@ class NormForm(Form):
 
     @property
     def row_words(self) -> int:
-        return triton.cdiv(self.width, self.word_lanes)
+        return cdiv(self.width, self.word_lanes)

@@ -8,7 +8,6 @@ CUDA tensors pass through host memory: a kernel that waited for a message would 
 of whatever it does before it posts the matching call.
 """
 
-import functools
 import threading
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ from crossrank.errors import MismatchError
 from crossrank.integrations.torch_backend.work import Sequencer, Work
 from crossrank.runtime import devices
 from crossrank.runtime.group import Group
+from crossrank.toolchain.cuda.streams import stream_for
 
 _CHANNEL = "messages"
 
@@ -179,13 +179,8 @@ class Messages:
 
 def _copy(tensor: Tensor, data: Tensor, ready: torch.cuda.Event | None) -> None:
     """On a stream of its own: by now the caller's may hold a collective that waits for a later message."""
-    stream = None if ready is None else _side_stream(tensor.device)
+    stream = None if ready is None else stream_for("messages", tensor.device)
     with torch.cuda.stream(stream), torch.inference_mode():
         if ready is not None:
             ready.wait(stream)
         tensor.copy_(data.reshape(tensor.shape))  # which has ended when it returns
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

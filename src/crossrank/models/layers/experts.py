@@ -38,14 +38,17 @@ class Router:
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return kernels.route(x, self.gate, self.top_k, num_shared=self.num_shared, **self.options)
 
-    @property
+    @functools.cached_property
     def linear(self) -> Linear:
         """The first half of a call, with float32 results. `choose` is the second."""
         return Linear((self.gate,), self.options.get("logit_bias"), self.options.get("invariant", False))
 
     def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        options = {name: value for name, value in self.options.items() if name not in ("logit_bias", "invariant")}
-        return kernels.router_topk(logits, self.top_k, num_shared=self.num_shared, **options)
+        return kernels.router_topk(logits, self.top_k, num_shared=self.num_shared, **self._choosing)
+
+    @functools.cached_property
+    def _choosing(self) -> dict[str, Any]:
+        return {name: value for name, value in self.options.items() if name not in ("logit_bias", "invariant")}
 
 
 @dataclass(frozen=True)

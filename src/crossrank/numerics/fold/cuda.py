@@ -4,13 +4,14 @@ import triton.language as tl
 
 from crossrank.numerics.cuda import combine, decode, divide, dst_format, encode, src_format, to_accumulator
 from crossrank.toolchain.cuda.jit import device_function
+from crossrank.toolchain.cuda.sizes import cdiv
 
 BLOCK = 2048
 
 
 def fold(tensors, out, rule, divisor):
     srcs = tuple(x.view(-1).view(rule.src.bits_dtype) for x in tensors)
-    dst, grid = out.view(-1).view(rule.dst.bits_dtype), (triton.cdiv(out.numel(), BLOCK),)
+    dst, grid = out.view(-1).view(rule.dst.bits_dtype), (cdiv(out.numel(), BLOCK),)
     with torch.cuda.device(out.get_device()):
         _fold[grid](srcs, dst, out.numel(), divisor, rule.code, BLOCK, enable_fp_fusion=False)
 

@@ -26,6 +26,11 @@ _EARLY_START = ctypes.create_string_buffer(struct.pack("qq", 6, 1), 72)  # progr
 _STREAM_AT, _ARGUMENTS_AT = 32, 56  # in a CUlaunchConfig, and behind it
 
 
+def address_of(tensor: torch.Tensor | None) -> int:
+    """A tensor as an argument of a Launch."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 class Launch:
     """A kernel with its constants and a 1-D grid. Arguments are ints (as int64), floats, and tuples of them.
 

@@ -25,7 +25,6 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from crossrank.ep.cuda import tiles as route_tiles
@@ -37,6 +36,7 @@ from crossrank.kernels.cuda.schedule import most_tiles
 from crossrank.kernels.gating import gating_of
 from crossrank.toolchain.cuda.cards import limits_of
 from crossrank.toolchain.cuda.launch import TRITON_TYPES, Launch
+from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 _MOST_KEPT = 512
 
@@ -87,13 +87,13 @@ class Fusion:
         def product(height: int, depth: int, gating: tuple[float, ...] | None, biased: bool) -> Launch:
             columns = tile.n // (1 if gating is None else 2)
             form = products.Product(dtype, height, depth, rows, columns, tile.k, gating, biased)
-            num_programs = tiles.num_programs(expected_tiles * triton.cdiv(height, columns), limits)
+            num_programs = tiles.num_programs(expected_tiles * cdiv(height, columns), limits)
             options = {"num_stages": tile.num_stages, **launch_options(like)}
             return Launch(products.product_kernel, num_programs, tile.num_warps, F=form, **options)
 
         route = route_tiles.route_tile(route_tiles.NUMBER_TILES, num_tokens, num_slots)
-        num_routers = settings.size * triton.cdiv(max(num_tokens, 1) * num_slots, route.slots)
-        sources, experts = map(triton.next_power_of_2, (settings.size, settings.most_local))
+        num_routers = settings.size * cdiv(max(num_tokens, 1) * num_slots, route.slots)
+        sources, experts = map(next_power_of_2, (settings.size, settings.most_local))
         form = arrange.Arrangement(num_slots, sources, experts, route.slots, rows, hidden)
         num_blocks = min(num_routers, link.num_blocks)
         return Plan(

@@ -9,7 +9,6 @@ multiplier takes 64 rows, and computes a step's softmax while the previous step'
 Steps go from the last places to the first, so that the masked ones come first.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -26,11 +25,11 @@ from crossrank.kernels.attention.cuda.roles import (
     sums_layout,
     tile_layout,
 )
-from crossrank.kernels.attention.cuda.softmax import LOG2_E, Outputs, as_cache, normalise, store_lse
+from crossrank.kernels.attention.cuda.softmax import LOG2_E, Form, Outputs, as_cache, normalise, store_lse
 from crossrank.kernels.cuda import await_inputs, launch_options
 from crossrank.kernels.sequences.cuda import find_tile, max_tiles
 from crossrank.toolchain.cuda.bounded_waits import bounded_jit
-from crossrank.toolchain.cuda.jit import Constants, Strided
+from crossrank.toolchain.cuda.jit import Strided
 from crossrank.toolchain.gluon_private import (
     async_copy,
     async_load,
@@ -45,15 +44,6 @@ from crossrank.toolchain.gluon_private import (
 PLACES = {128: 128, 256: 64}  # in a step, for each size of head
 _STAGES = gl.constexpr(2)
 _M = gl.constexpr(128)
-
-
-@dataclass(frozen=True, repr=False)
-class _Form(Constants):
-    kv_heads: int
-    group: int  # query heads that share a KV head
-    size: int  # of a head
-    page: int
-    places: int  # of the context, in a step
 
 
 class _Stages(NamedTuple):
@@ -87,7 +77,7 @@ def paged_prefill(
 ) -> None:  # fmt: skip
     """For aligned 2-byte heads of a size in PLACES, and a positive scale."""
     (num_tokens, num_heads, size), (num_pages, page_size, num_kv_heads, _) = q.shape, k_cache.shape
-    form = _Form(num_kv_heads, num_heads // num_kv_heads, size, page_size, PLACES[size])
+    form = Form(num_kv_heads, num_heads // num_kv_heads, size, page_size, _M.value, PLACES[size], size, 0, False)
     _prefill_by_roles[(max_tiles(num_tokens * form.group, len(lengths), _M.value) * num_kv_heads,)](
         Strided.of(q), as_cache(k_cache), as_cache(v_cache), page_table, lengths, starts, outputs, num_tokens,
         len(lengths), page_table.shape[1], num_pages, scale * LOG2_E, form, num_warps=WARPS.value, **launch_options(q),
@@ -112,7 +102,7 @@ def _prefill_by_roles(
         length = gl.load(lengths_ptr + sequence)
         wanted = gl.minimum(length - count + (first + _M - 1) // F.group + 1, length)
         end = gl.maximum(gl.minimum(wanted, width.to(gl.int64) * F.page), 0).to(gl.int32)
-        kv_head, num_steps = program % F.kv_heads, gl.maximum(end - 1, 0) // F.places + 1
+        kv_head, num_steps = program % F.kv_heads, gl.maximum(end - 1, 0) // F.block_n + 1
         rows = _Rows(start, first.to(gl.int32), (count * F.group).to(gl.int32), kv_head, (length - count).to(gl.int32))
         places = _Places(table_ptr + sequence * width, num_pages, end, wanted <= end, num_steps)
         gl.warp_specialize(
@@ -128,7 +118,7 @@ def _prefill_by_roles(
 
 @gluon.jit
 def _new_stages(DTYPE: gl.constexpr, F: gl.constexpr):
-    return _Stages(new_ring(_STAGES), gl.allocate_shared_memory(DTYPE, [_STAGES, F.places, F.size], tile_layout(2)))
+    return _Stages(new_ring(_STAGES), gl.allocate_shared_memory(DTYPE, [_STAGES, F.block_n, F.size], tile_layout(2)))
 
 
 @gluon.jit
@@ -146,8 +136,8 @@ def _loader(keys, values, k_cache, v_cache, kv_head, places, F: gl.constexpr):
 @gluon.jit
 def _load_step(stages, cache, kv_head, places, step, F: gl.constexpr):
     """Places past the end, or on no page of the cache, become zeros."""
-    first = (places.num_steps - 1 - step) * F.places
-    place = (first + gl.arange(0, F.places, gl.SliceLayout(1, COPY_LAYOUT))).to(gl.uint32)
+    first = (places.num_steps - 1 - step) * F.block_n
+    place = (first + gl.arange(0, F.block_n, gl.SliceLayout(1, COPY_LAYOUT))).to(gl.uint32)
     pages = gl.load(places.table_ptr + place // F.page, place < places.end, -1).to(gl.uint32)
     offsets = pages.to(gl.int64) * cache.strides[0] + (place % F.page).to(gl.int64) * cache.strides[1]
     dims = gl.arange(0, F.size, gl.SliceLayout(0, COPY_LAYOUT))
@@ -159,7 +149,7 @@ def _load_step(stages, cache, kv_head, places, step, F: gl.constexpr):
 
 @gluon.jit
 def _multiplier(keys, values, buffers, queries, outputs, rows, places, scale, HALF: gl.constexpr, F: gl.constexpr):
-    SCORES: gl.constexpr = sums_layout(F.places)
+    SCORES: gl.constexpr = sums_layout(F.block_n)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
     q = buffers.index(HALF)
     _start_copy(q, queries, rows, HALF, F)
@@ -168,7 +158,7 @@ def _multiplier(keys, values, buffers, queries, outputs, rows, places, scale, HA
         rows.context + (rows.first + HALF * ROWS + gl.arange(0, ROWS, BY_ROW)) // F.group + 1, places.end
     )
     seen_by_all = gl.minimum(rows.context + (rows.first + HALF * ROWS) // F.group + 1, places.end)
-    num_masked = gl.maximum(places.num_steps - gl.maximum(seen_by_all, 0) // F.places, 1)
+    num_masked = gl.maximum(places.num_steps - gl.maximum(seen_by_all, 0) // F.block_n, 1)
     async_copy.wait_group(0)
     fence_async_shared()
     sync_warps()
@@ -219,14 +209,14 @@ def _await_next_keys(keys, places, step):
 @gluon.jit
 def _start_scores(q, keys, step, F: gl.constexpr):
     k = keys.tiles.index(step % _STAGES).permute([1, 0])
-    unused = gl.full([ROWS, F.places], 0.0, gl.float32, sums_layout(F.places))
+    unused = gl.full([ROWS, F.block_n], 0.0, gl.float32, sums_layout(F.block_n))
     return warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _masked(scores, visible, places, step, F: gl.constexpr):
-    ahead = visible - (places.num_steps - 1 - step) * F.places
-    column = gl.arange(0, F.places, gl.SliceLayout(0, scores.type.layout))
+    ahead = visible - (places.num_steps - 1 - step) * F.block_n
+    column = gl.arange(0, F.block_n, gl.SliceLayout(0, scores.type.layout))
     return gl.where(column[None, :] < ahead[:, None], scores, -float("inf"))
 
 
