@@ -150,6 +150,7 @@ def test_invariant_attention_where_the_splits_grow(backend):
     ("shape", "options"),
     [
         ((BF16, 32, 4, 128, 64), {}),
+        ((F16, 6, 2, 128, 5), {"extras": True}),
         ((BF16, 16, 2, 256, 16), {"extras": True}),
         ((F16, 16, 2, 64, 16), {"window": 1000, "extras": True}),
     ],

@@ -157,9 +157,10 @@ def products():
 def specialised():
     """Each size of head that Hopper runs on a warp-specialised kernel."""
     table, lengths, starts = (torch.zeros(shape, dtype=torch.int32) for shape in [(1, 4), 1, 2])
-    for size in 128, 256:
+    for size, invariant in (128, False), (256, False), (128, True):
         q, cache = torch.empty(1, 8, size, dtype=BF16), torch.empty(4, 16, 2, size, dtype=BF16)
-        kernels.paged_prefill(q, cache, cache, table, lengths, starts, gate=q, sinks=q[0, 0, :8], lse=torch.empty(1, 8))
+        extras = {"gate": q, "sinks": q[0, 0, :8], "lse": torch.empty(1, 8)}
+        kernels.paged_prefill(q, cache, cache, table, lengths, starts, invariant=invariant, **extras)
 
 
 def one_token():

@@ -61,7 +61,7 @@ def test_a_kernel_over_the_limit_fails_its_test(tmp_path):
         os.environ["CROSSRANK_MAX_SHARED_MEMORY"] = "101376"
         from crossrank.kernels.dense.cuda import tiles
 
-        tiles.for_matrices = lambda *_: tiles.Tile(64, 64, 128, 4, num_stages)
+        tiles.in_order = lambda *_: tiles.Tile(64, 64, 128, 4, num_stages)
         x = torch.empty(64, 1024, dtype=torch.bfloat16)
         kernels.linear(x, x, out_dtype=torch.float32)
 

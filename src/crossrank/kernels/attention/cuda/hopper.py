@@ -6,11 +6,13 @@ multiplier takes 64 rows, and computes a step's softmax while the previous step'
     matrix units    Q K[s]  |  P[s - 1] V[s - 1]  |
     other units             |  P[s] = softmax     |  rescale the sums
 
-Steps go from the last places to the first, so that the masked ones come first.
+Steps go from the last places to the first, so that the masked ones come first. The invariant form goes forwards, and
+rounds as `softmax` does.
 """
 
 from typing import Any, NamedTuple
 
+import triton.language as tl
 from torch import Tensor
 
 from crossrank.kernels.attention.cuda.roles import (
@@ -25,8 +27,10 @@ from crossrank.kernels.attention.cuda.roles import (
     sums_layout,
     tile_layout,
 )
-from crossrank.kernels.attention.cuda.softmax import LOG2_E, Form, Outputs, as_cache, normalise, store_lse
-from crossrank.kernels.cuda import await_inputs, launch_options
+from crossrank.kernels.attention.cuda.softmax import LOG2_E, Form, Outputs, as_cache, fold, normalise, store_lse
+from crossrank.kernels.attention.cuda.splits import begins_a_later_split
+from crossrank.kernels.cuda import await_inputs, early_start
+from crossrank.kernels.cuda.pairwise import sum_in_pairs
 from crossrank.kernels.sequences.cuda import find_tile, max_tiles
 from crossrank.toolchain.cuda.bounded_waits import bounded_jit
 from crossrank.toolchain.cuda.jit import Strided
@@ -41,8 +45,9 @@ from crossrank.toolchain.gluon_private import (
     warpgroup_mma_wait,
 )
 
-PLACES = {128: 128, 256: 64}  # in a step, for each size of head
-_STAGES = gl.constexpr(2)
+# In a step, by the size of a head and invariance, which needs decode's places and registers for a second set of sums.
+PLACES = {(128, False): 128, (256, False): 64, (128, True): 64}
+_RING_ELEMENTS = gl.constexpr(32 << 10)
 _M = gl.constexpr(128)
 
 
@@ -73,14 +78,16 @@ class _Places(NamedTuple):
 
 def paged_prefill(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, lengths: Tensor, starts: Tensor, scale: float,
-    outputs: Outputs,
+    outputs: Outputs, invariant: bool,
 ) -> None:  # fmt: skip
     """For aligned 2-byte heads of a size in PLACES, and a positive scale."""
     (num_tokens, num_heads, size), (num_pages, page_size, num_kv_heads, _) = q.shape, k_cache.shape
-    form = Form(num_kv_heads, num_heads // num_kv_heads, size, page_size, _M.value, PLACES[size], size, 0, False)
-    _prefill_by_roles[(max_tiles(num_tokens * form.group, len(lengths), _M.value) * num_kv_heads,)](
+    group, places = num_heads // num_kv_heads, PLACES[size, invariant]
+    form = Form(num_kv_heads, group, size, page_size, _M.value, places, size, 0, invariant)
+    _prefill_by_roles[(max_tiles(num_tokens * group, len(lengths), _M.value) * num_kv_heads,)](
         Strided.of(q), as_cache(k_cache), as_cache(v_cache), page_table, lengths, starts, outputs, num_tokens,
-        len(lengths), page_table.shape[1], num_pages, scale * LOG2_E, form, num_warps=WARPS.value, **launch_options(q),
+        len(lengths), page_table.shape[1], num_pages, scale * LOG2_E, form,
+        num_warps=WARPS.value, enable_fp_fusion=not invariant, **early_start(q),
     )  # fmt: skip
 
 
@@ -118,7 +125,13 @@ def _prefill_by_roles(
 
 @gluon.jit
 def _new_stages(DTYPE: gl.constexpr, F: gl.constexpr):
-    return _Stages(new_ring(_STAGES), gl.allocate_shared_memory(DTYPE, [_STAGES, F.block_n, F.size], tile_layout(2)))
+    STAGES: gl.constexpr = _RING_ELEMENTS // (F.block_n * F.size)
+    return _Stages(new_ring(STAGES), gl.allocate_shared_memory(DTYPE, [STAGES, F.block_n, F.size], tile_layout(2)))
+
+
+@gluon.jit
+def _first_place(places, step, F: gl.constexpr):
+    return (step if F.invariant else places.num_steps - 1 - step) * F.block_n
 
 
 @gluon.jit
@@ -136,7 +149,7 @@ def _loader(keys, values, k_cache, v_cache, kv_head, places, F: gl.constexpr):
 @gluon.jit
 def _load_step(stages, cache, kv_head, places, step, F: gl.constexpr):
     """Places past the end, or on no page of the cache, become zeros."""
-    first = (places.num_steps - 1 - step) * F.block_n
+    first = _first_place(places, step, F)
     place = (first + gl.arange(0, F.block_n, gl.SliceLayout(1, COPY_LAYOUT))).to(gl.uint32)
     pages = gl.load(places.table_ptr + place // F.page, place < places.end, -1).to(gl.uint32)
     offsets = pages.to(gl.int64) * cache.strides[0] + (place % F.page).to(gl.int64) * cache.strides[1]
@@ -158,7 +171,7 @@ def _multiplier(keys, values, buffers, queries, outputs, rows, places, scale, HA
         rows.context + (rows.first + HALF * ROWS + gl.arange(0, ROWS, BY_ROW)) // F.group + 1, places.end
     )
     seen_by_all = gl.minimum(rows.context + (rows.first + HALF * ROWS) // F.group + 1, places.end)
-    num_masked = gl.maximum(places.num_steps - gl.maximum(seen_by_all, 0) // F.block_n, 1)
+    num_whole = gl.maximum(seen_by_all, 0) // F.block_n
     async_copy.wait_group(0)
     fence_async_shared()
     sync_warps()
@@ -167,37 +180,55 @@ def _multiplier(keys, values, buffers, queries, outputs, rows, places, scale, HA
     scores = warpgroup_mma_wait(0, [_start_scores(q, keys, 0, F)])
     release(keys.ring, 0)
     peak, total = gl.full([ROWS], -3e38, gl.float32, BY_ROW), gl.zeros([ROWS], gl.float32, BY_ROW)
-    weights, peak, total, _decay = _softmax(_masked(scores, visible, places, 0, F), peak, total, scale)
+    weights, peak, total, _decay = _softmax(_masked(scores, visible, places, 0, F), peak, total, scale, F)
     state = gl.full([ROWS, F.size], 0.0, gl.float32, sums_layout(F.size)), _as_operand(weights, q.dtype, F), peak, total
     _await_next_keys(keys, places, 0)
-    for step in range(1, num_masked):
-        state = _step(state, q, keys, values, visible, places, step, scale, F)
-    for step in range(num_masked, places.num_steps):
-        state = _step(state, q, keys, values, None, places, step, scale, F)
-    acc, operand, peak, total = state
+    if F.invariant:
+        no_sums, no_total = state[0], _by_row_of(gl.zeros_like(total), state[0])
+        state += ((no_sums, no_total - 3e38, no_total),)
+    turn = gl.maximum(num_whole if F.invariant else places.num_steps - num_whole, 1)
+    for step in range(1, turn):
+        state = _step(state, q, keys, values, None if F.invariant else visible, places, step, scale, F)
+    for step in range(turn, places.num_steps):
+        state = _step(state, q, keys, values, visible if F.invariant else None, places, step, scale, F)
+    acc, operand, peak, total = state[:4]
 
     if outputs.gate.ptr is not None:
         _start_copy(q, outputs.gate, rows, HALF, F)
     v = values.tiles.index(await_full(values.ring, places.num_steps - 1))
     acc, operand = warpgroup_mma_wait(0, [warpgroup_mma(operand, v, acc, is_async=True), operand])
+    peak, total = _by_row_of(peak, acc), _by_row_of(total, acc)
+    if F.invariant:
+        acc, peak, total = fold(state[4], (acc, peak, total))
     _store(acc, peak, gl.where(valid, total, float("nan")), q, outputs, rows, HALF, F)
 
 
 @gluon.jit
 def _step(state, q, keys, values, visible, places, step, scale, F: gl.constexpr):
-    acc, operand, peak, total = state
+    """An invariant state ends with the fold of the splits before the current one."""
+    acc, operand, peak, total = state[:4]
     scores = _start_scores(q, keys, step, F)
     acc = warpgroup_mma(operand, values.tiles.index(await_full(values.ring, step - 1)), acc, is_async=True)
     scores = warpgroup_mma_wait(1, [scores])
     release(keys.ring, step)
     if visible is not None:
         scores = _masked(scores, visible, places, step, F)
-    weights, peak, total, decay = _softmax(scores, peak, total, scale)
+    if F.invariant:
+        is_new = begins_a_later_split(step * F.block_n)
+        peak, total = gl.where(is_new, -3e38, peak), gl.where(is_new, 0.0, total)
+    weights, peak, total, decay = _softmax(scores, peak, total, scale, F)
     _await_next_keys(keys, places, step)  # a branch, without which ptxas moves the next wait ahead of the softmax
     # The product reads the operand's registers until here.
     acc, operand, weights = warpgroup_mma_wait(0, [acc, operand, weights])
     release(values.ring, step - 1)
-    return acc * _by_row_of(decay, acc)[:, None], _as_operand(weights, q.dtype, F), peak, total
+    operand, rest = _as_operand(weights, q.dtype, F), ()  # type: Any, tuple
+    if F.invariant:
+        folded = state[4]
+        if is_new:
+            folded = fold(folded, (acc, _by_row_of(state[2], acc), _by_row_of(state[3], acc)))
+            acc = gl.zeros_like(acc)
+        rest = (folded,)
+    return (acc * _by_row_of(decay, acc)[:, None], operand, peak, total) + rest
 
 
 @gluon.jit
@@ -208,23 +239,28 @@ def _await_next_keys(keys, places, step):
 
 @gluon.jit
 def _start_scores(q, keys, step, F: gl.constexpr):
-    k = keys.tiles.index(step % _STAGES).permute([1, 0])
+    k = keys.tiles.index(step % keys.tiles.shape[0]).permute([1, 0])
     unused = gl.full([ROWS, F.block_n], 0.0, gl.float32, sums_layout(F.block_n))
     return warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _masked(scores, visible, places, step, F: gl.constexpr):
-    ahead = visible - (places.num_steps - 1 - step) * F.block_n
+    ahead = visible - _first_place(places, step, F)
     column = gl.arange(0, F.block_n, gl.SliceLayout(0, scores.type.layout))
     return gl.where(column[None, :] < ahead[:, None], scores, -float("inf"))
 
 
 @gluon.jit
-def _softmax(scores, peak, total, scale):
+def _softmax(scores, peak, total, scale, F: gl.constexpr):
+    """Rounding keeps the order of scaled scores, so their peak is the scaled peak."""
     new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
     weights, decay = gl.exp2(scores * scale - new_peak[:, None]), gl.exp2(peak - new_peak)
-    return weights, new_peak, total * decay + gl.sum(weights, 1), decay
+    if F.invariant:
+        total = gl.fma(total, decay, gl.convert_layout(sum_in_pairs(weights), total.type.layout, assert_trivial=True))
+    else:
+        total = total * decay + gl.sum(weights, 1)
+    return weights, new_peak, total, decay
 
 
 @gluon.jit
@@ -279,12 +315,13 @@ def _sigmoid(x):
 def _store(acc, peak, total, buffer, outputs, rows, HALF: gl.constexpr, F: gl.constexpr):
     """The gate arrives, and the result leaves, through the buffer that held the queries."""
     tokens, heads, exists = _tokens_and_heads(rows, HALF, sums_layout(F.size), F)
-    result, peak, total = normalise(acc, _by_row_of(peak, acc), _by_row_of(total, acc), heads, exists, outputs.sinks)
+    result, peak, total = normalise(acc, peak, total, heads, exists, outputs.sinks)
     store_lse(peak, total, tokens, heads, exists, outputs.lse)
     if outputs.gate.ptr is not None:
         async_copy.wait_group(0)
         sync_warps()
-        result *= _sigmoid(buffer.load(acc.type.layout).to(gl.float32))
+        gate = buffer.load(acc.type.layout).to(gl.float32)
+        result *= tl.sigmoid(gate) if F.invariant else _sigmoid(gate)
     sync_warps()
     buffer.store(result.to(buffer.dtype))
     sync_warps()

@@ -32,10 +32,10 @@ def paged_prefill(
     num_tokens, num_heads, size = q.shape
     num_pages, page_size, num_kv_heads, _ = k_cache.shape
     outputs = Outputs.of(gate, out, lse, sinks)
-    is_usual = size in hopper.PLACES and q.itemsize == 2 and scale > 0 and not window and not invariant
+    is_usual = (size, invariant) in hopper.PLACES and q.itemsize == 2 and scale > 0 and not window
     tensors = (tensor for tensor in (q, k_cache, v_cache, gate, out) if tensor is not None)
     if is_usual and can_specialise(limits_of(q.device)) and all(map(is_aligned, tensors)):
-        return hopper.paged_prefill(q, k_cache, v_cache, page_table, lengths, starts, scale, outputs)
+        return hopper.paged_prefill(q, k_cache, v_cache, page_table, lengths, starts, scale, outputs, invariant)
     block_d = max(16 if q.element_size() == 4 else 64, next_power_of_2(size))
     tile = (tiles.for_invariant_prefill if invariant else tiles.for_prefill)(block_d, q.dtype, limits_of(q.device))
     group = num_heads // num_kv_heads

@@ -18,15 +18,14 @@ def linear(x: Tensor, weight: Tensor | Storage, bias: Tensor | None, invariant: 
     if isinstance(weight, Storage):
         return quantized.linear(x, weight, bias, invariant, out)
     (num_tokens, depth), width = x.shape, weight.shape[0]
-    if invariant:
-        tile = tiles.in_order(num_tokens, width, x.itemsize, limits_of(x.device))
-        tile = tile._replace(k=min(tile.k, next_power_of_2(max(depth, 64))))
-    elif tiles.suits_vectors(num_tokens, width, depth):
+    suits_library = not invariant and out.dtype == x.dtype and tiles.suits_library(num_tokens, width, x.itemsize)
+    if not invariant and tiles.suits_vectors(num_tokens, width, depth):
         tile = tiles.for_vectors(num_tokens, depth)
-    elif out.dtype == x.dtype and tiles.suits_library(width, x.itemsize) and library.can_reach(x, weight, out):
+    elif suits_library and library.can_reach(x, weight, out):
         return library.multiply(x, weight.T, out, bias)
     else:
-        tile = tiles.for_matrices(num_tokens, x.itemsize)
+        tile = tiles.in_order(num_tokens, width, x.itemsize, limits_of(x.device))
+        tile = tile._replace(k=min(tile.k, next_power_of_2(max(depth, 64))))
     num_prefetching = tiles.PREFETCHED_BYTES // max(tile.n * depth * x.itemsize, 1) if num_tokens <= 2 else 0
     _linear[(cdiv(width, tile.n) * cdiv(num_tokens, tile.m),)](
         x, weight, bias, out, x.stride(0), weight.stride(0), out.stride(0), num_tokens, num_prefetching,

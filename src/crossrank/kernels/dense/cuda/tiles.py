@@ -26,9 +26,9 @@ def suits_vectors(num_tokens: int, width: int, depth: int) -> bool:
     return num_tokens <= 2 or (num_tokens <= 16 and width <= 512 and depth >= 512)
 
 
-def suits_library(width: int, itemsize: int) -> bool:
-    """cuBLAS's Hopper kernels for 16-bit types need output rows of whole 16-byte units."""
-    return itemsize == 4 or width % 8 == 0
+def suits_library(num_tokens: int, width: int, itemsize: int) -> bool:
+    """cuBLAS's Hopper kernels for 16-bit types need output rows of whole 16-byte units, and are slow to start."""
+    return itemsize == 4 or (width % 8 == 0 and (width > 128 or num_tokens > 256))
 
 
 def for_vectors(num_tokens: int, depth: int) -> Tile:
@@ -49,7 +49,7 @@ def for_slots(itemsize: int) -> Tile:
     return Tile(16, 16, 512 // itemsize, 1, 3)
 
 
-def for_matrices(num_tokens: int, itemsize: int) -> Tile:
+def _compact(num_tokens: int, itemsize: int) -> Tile:
     if num_tokens <= 16:
         return Tile(16, 32, 512 // itemsize, 4, 4)
     return Tile(64, 64, 256 // itemsize, 4, 3) if num_tokens <= 512 else Tile(64, 128, 128 // itemsize, 4, 3)
@@ -61,12 +61,12 @@ def in_order(num_tokens: int, width: int, itemsize: int, limits: Limits) -> Tile
     No program shares its depth with another, so for few tokens they are narrow, and each keeps many loads in flight.
     """
     if itemsize == 4 or not limits.has_large_shared_memory:
-        return for_matrices(num_tokens, itemsize)
+        return _compact(num_tokens, itemsize)
     if num_tokens <= 16:
         return Tile(16, 16, 1024, 2, 3) if width <= 16 * limits.multiprocessors else Tile(16, 64, 256, 4, 5)
     columns = cdiv(num_tokens, 64) * width // limits.multiprocessors  # for each multiprocessor, in tiles of 64 rows
     if columns < 4:
-        return Tile(16, 32, 256, 4, 6)
+        return Tile(16, 16, 1024, 2, 3) if columns < 3 else Tile(16, 32, 256, 4, 6)
     if columns < 64:
         return Tile(64, 16, 256, 4, 5) if columns < 16 else Tile(64, 64, 128, 4, 6)
     return Tile(128, 256, 64, 8, 3) if columns >= 512 and num_tokens > 64 else Tile(64, 128, 64, 4, 4)

@@ -59,8 +59,9 @@ def multiply(
     x_blocks = weight_blocks = None
     if in_fp8:
         tile_rows = schedule.tile_rows if schedule else tiles.FP8_ROWS
-        tile = tiles.for_fp8(tile_rows, form.height, None if schedule else cdiv(len(x), tile_rows), limits)
-        if is_ours := scales is None and tile_rows > 16:  # fewer rows are bound by memory, and rounded on the way
+        num_tiles = None if schedule else cdiv(len(x), tile_rows)
+        tile = tiles.for_fp8(tile_rows, form.height, form.depth, num_tiles, limits)
+        if is_ours := scales is None and tiles.rounds_first(tile_rows, row_to_slot is not None):
             x, scales = to_fp8(x, schedule if row_to_slot is None else None)
         if tile.copy_engine:
             size, pitch = [len(pointers[0]), halves, width, form.row_bytes], form.row_bytes

@@ -40,7 +40,12 @@ def dense_rows(num_tokens: int) -> int:
     return 16 if num_tokens <= 16 else 64 if num_tokens <= 512 else 128
 
 
-def for_fp8(rows: int, width: int, num_tiles: int | None, limits: Limits) -> MatrixTile:
+def rounds_first(rows: int, gathered: bool) -> bool:
+    """Whether a kernel of its own rounds the activations to FP8. Otherwise each step rounds its part on the way."""
+    return rows > 16 or gathered
+
+
+def for_fp8(rows: int, width: int, depth: int, num_tiles: int | None, limits: Limits) -> MatrixTile:
     """A step is 128 columns, which share the activations' scales. A dense product knows its `num_tiles` of rows.
 
     Each step waits for its product, so small programs, of which a multiprocessor runs three, beat large ones. Where
@@ -50,7 +55,7 @@ def for_fp8(rows: int, width: int, num_tiles: int | None, limits: Limits) -> Mat
     if not is_hopper:
         return MatrixTile(rows, 64 if rows == 16 else 128, 128, 4, 3)
     if num_tiles is None or num_tiles * width > 128 * limits.multiprocessors:
-        return MatrixTile(rows, 128, 128, 4, 3, copy_engine=True)
+        return MatrixTile(rows, 128, 128, 4, 5 if rows == 16 and depth > 1024 else 3, copy_engine=True)
     n = max(next_power_of_2(num_tiles * width // limits.multiprocessors + 1), 16)
     return MatrixTile(rows, min(n, 128), 128, 4, 12 if n <= 32 else 6, copy_engine=True)
 
