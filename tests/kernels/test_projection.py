@@ -6,14 +6,13 @@ from support.backends import only_triton
 from support.tensors import Tensors, assert_rounded, each_dtype
 
 from crossrank import kernels
-from crossrank.kernels.projection import AddedNorm, Convolution, can_project, project
+from crossrank.kernels.projection import AddedNorm, can_project, project
 
 pytestmark = only_triton
-each_mode = pytest.mark.parametrize("invariant", [False, True])
 
 
 @each_dtype
-@each_mode
+@pytest.mark.parametrize("invariant", [False, True])
 def test_the_sum_and_its_norm_come_first(backend, dtype, invariant):
     make = Tensors(backend, dtype)
     for height, depth in [(5, 72)] if backend.interpreted else [(5, 72), (257, 2048), (2200, 2880), (2048, 4096)]:
@@ -31,21 +30,9 @@ def test_the_sum_and_its_norm_come_first(backend, dtype, invariant):
             assert torch.equal(y, kernels.linear(apart, weight, bias, out_dtype=torch.float32, invariant=True))
 
 
-@each_mode
-@pytest.mark.parametrize("seat", [1, -1])
-def test_the_convolution_follows(backend, invariant, seat):
-    make, (height, channels, depth) = Tensors(backend), (9, 6, 40) if backend.interpreted else (3000, 2052, 2048)
-    x, weight, taps = make.normal(1, depth), make.normal(height, depth, scale=depth**-0.5), make.normal(channels, 4)
-    state, seats = make.normal(2, 3, channels).mT, torch.tensor([seat], dtype=torch.int32, device=x.device)
-    expected, expected_state = project(x, weight, invariant=invariant), state.clone()
-    expected[:, :channels] = kernels.causal_conv_step(expected[:, :channels], taps, expected_state, slots=seats)
-    assert torch.equal(project(x, weight, conv=Convolution(taps, state, seats), invariant=invariant), expected)
-    assert torch.equal(state, expected_state)
-
-
 def test_it_refuses_what_it_cannot_do(backend):
     make = Tensors(backend)
     x, weight = make.normal(2, 64), make.normal(8, 64)
     assert can_project(x[:1], weight) and not can_project(x[:1], kernels.Weight.quantize(weight, "int8"))
     with pytest.raises(ValueError, match="one token"):
-        project(x, weight)
+        project(x, weight, norm=AddedNorm(x, x[0], 1e-6, 0.0, x, x))

@@ -21,7 +21,7 @@ from crossrank.ep import ExpertParallel, Placement
 from crossrank.kernels import routes
 from crossrank.kernels.dense.cuda import library
 from crossrank.kernels.lookup import look_up
-from crossrank.kernels.projection import AddedNorm, Convolution, project
+from crossrank.kernels.projection import AddedNorm, project
 from crossrank.models.batch import Capacity
 from crossrank.models.loading.tensors import RandomTensors
 from crossrank.models.loading.weights import Weights
@@ -167,9 +167,8 @@ def one_token():
     """The invariant forms, which Qwen doesn't launch, and the longest rows."""
     for dtype, depth, invariant in (BF16, 2048, True), (torch.float32, 2048, True), (torch.float32, 8192, False):
         x, weight = torch.empty(1, depth, dtype=dtype), torch.empty(4096, depth, dtype=dtype)
-        conv = Convolution(weight[:64, :4], weight[:3, :64].T[None], torch.zeros(1, dtype=torch.int32))
         norm = AddedNorm(x, x[0], 1e-6, 1.0, x, x)
-        project(x, weight, norm=norm, conv=conv, upcoming=weight, invariant=invariant)
+        project(x, weight, norm=norm, upcoming=weight, invariant=invariant)
         project(x, weight[:128], norm=norm, upcoming=weight, out_dtype=torch.float32, invariant=invariant)
         if invariant:
             w13, w2 = torch.empty(2, 1536, depth, dtype=dtype), torch.empty(2, depth, 768, dtype=dtype)

@@ -1,8 +1,8 @@
-"""One token's product with a model's weight, joined with the steps around it. It is private, and only for GPUs.
+"""One token's product with a model's weight, joined with the norm before it. It is private, and only for GPUs.
 
-A launch costs such a step about as much as reading 5 MB, so this does in one what `add_rms_norm`, `linear` and
-`causal_conv_step` do in three. Those define it, roundings included. It reads the weights before the kernels ahead of it
-have ended, so none of those may write them.
+A launch costs such a step about as much as reading 5 MB, so this does in one what `add_rms_norm` and `linear` do in
+two. Those define it, roundings included. It reads the weights before the kernels ahead of it have ended, so none of
+those may write them.
 """
 
 from typing import NamedTuple
@@ -27,14 +27,6 @@ class AddedNorm(NamedTuple):
     normed: Tensor
 
 
-class Convolution(NamedTuple):
-    """After the product: `causal_conv_step` on its first columns, as many as `weight` has rows."""
-
-    weight: Tensor
-    state: Tensor
-    seats: Tensor
-
-
 def can_project(x: Tensor, weight: Tensor | Weight) -> bool:
     if not (target.uses_triton(x.device) and isinstance(weight, Tensor) and weight.numel()):
         return False
@@ -46,13 +38,12 @@ def project(
     weight: Tensor | Weight,
     bias: Tensor | None = None,
     *,
-    norm: AddedNorm | None = None,
-    conv: Convolution | None = None,
+    norm: AddedNorm,
     upcoming: Tensor | Weight | None = None,
     out_dtype: torch.dtype | None = None,
     invariant: bool = False,
 ) -> Tensor:
-    """x · weightᵀ + bias. Part of an `upcoming` weight is brought into L2, for when small kernels follow this one."""
+    """norm(x) · weightᵀ + bias. Part of an `upcoming` weight is brought into L2, while small kernels run."""
     if not can_project(x, weight):
         raise ValueError(f"project takes one token on a GPU, and a plain weight of at most {_LONGEST_ROW} columns")
     height = len(weight)
@@ -60,5 +51,5 @@ def project(
     if isinstance(upcoming, Weight):
         upcoming = stored if isinstance(stored := operand(upcoming), Tensor) else stored.codes.data
     with torch.cuda.device_of(x):
-        target.implementation(__name__, x.device).project(x, weight, bias, norm, conv, upcoming, invariant, out)
+        target.implementation(__name__, x.device).project(x, weight, bias, norm, upcoming, invariant, out)
     return out

@@ -10,14 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossrank.kernels.cuda import add_bias, await_inputs, early_start, prefetch_rows, silu
+from crossrank.kernels.cuda import add_bias, await_inputs, early_start, prefetch_rows
 from crossrank.kernels.cuda.pairwise import pairwise_sum
 from crossrank.kernels.dense.cuda import matrix_products, tiles
-from crossrank.kernels.projection import AddedNorm, Convolution
-from crossrank.kernels.sequences.cuda import find_seat, peek_seat
+from crossrank.kernels.projection import AddedNorm
 from crossrank.numerics.cuda import narrow, widen
 from crossrank.toolchain.cuda.cards import limits_of
-from crossrank.toolchain.cuda.jit import Constants, Strided, device_function
+from crossrank.toolchain.cuda.jit import Constants, device_function
 from crossrank.toolchain.cuda.sizes import cdiv, next_power_of_2
 
 _UPCOMING_BYTES = 6 << 20
@@ -32,15 +31,14 @@ class _Form(Constants):
     rows: int  # in a program
     block: int  # the depth, padded
     step: int  # of the depth in the invariant form, else 0
-    channels: int  # that are convolved
     prefetching: int  # the first programs of the invariant form, which ask for their rows early
     pieces: int  # of the upcoming weight, for each further program
     piece: int  # in elements
 
 
 def project(
-    x: Tensor, weight: Tensor, bias: Tensor | None, norm: AddedNorm | None, conv: Convolution | None,
-    upcoming: Tensor | None, invariant: bool, out: Tensor,
+    x: Tensor, weight: Tensor, bias: Tensor | None, norm: AddedNorm, upcoming: Tensor | None, invariant: bool,
+    out: Tensor,
 ) -> None:  # fmt: skip
     (height, depth), limits = weight.shape, limits_of(x.device)
     block = next_power_of_2(max(depth, 64))
@@ -56,23 +54,20 @@ def project(
         pieces = min(min(count, _UPCOMING_BYTES // _PIECE_BYTES) // _NUM_FETCHERS, 32 * tile.num_warps)
         spacing = count // max(pieces * _NUM_FETCHERS, 1) * piece
     form = _Form(
-        height, depth, tile.n, block, min(tile.k, block) if invariant else 0, len(conv.weight) if conv else 0,
+        height, depth, tile.n, block, min(tile.k, block) if invariant else 0,
         tiles.PREFETCHED_IN_ORDER // (tile.n * depth * x.itemsize) if invariant else 0, pieces, piece,
     )  # fmt: skip
-    copies = x.new_empty(num_programs, block) if invariant and norm else None
+    copies = x.new_empty(num_programs, block) if invariant else None
     _project[(num_programs + (_NUM_FETCHERS if pieces else 0),)](
-        x, weight, weight.stride(0), bias, out, norm, copies,
-        conv and (conv.weight.contiguous(), Strided.of(conv.state), conv.seats), len(conv.state) if conv else 0,
-        upcoming if pieces else None, spacing, form,
+        x, weight, weight.stride(0), bias, out, norm, copies, upcoming if pieces else None, spacing, form,
         num_warps=tile.num_warps, num_stages=tile.num_stages, enable_fp_fusion=not invariant, **early_start(x),
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["num_seats"])
+@triton.jit
 def _project(
-    x_ptr, weight_ptr, weight_stride, bias_ptr, out_ptr, norm, copies_ptr, conv, num_seats, upcoming_ptr, spacing,
-    F: tl.constexpr,
-):  # fmt: skip
+    x_ptr, weight_ptr, weight_stride, bias_ptr, out_ptr, norm, copies_ptr, upcoming_ptr, spacing, F: tl.constexpr
+):
     program = tl.program_id(0).to(tl.int64)
     if upcoming_ptr is not None:
         fetcher = program - (F.height + F.rows - 1) // F.rows
@@ -88,34 +83,22 @@ def _project(
         rows = tl.load(row_ptrs[:, None] + k, live[:, None] & inside, 0.0, eviction_policy="evict_first")
     elif program < F.prefetching:
         prefetch_rows(weight_ptr + first * weight_stride, weight_stride, tl.minimum(F.height - first, F.rows), F.depth)
-    if norm is not None:
-        factor = tl.load(norm.weight + k, inside, 0.0)
-    if conv is not None:
-        taps = _prepare_convolution(conv, num_seats, first, n, F)
+    factor = tl.load(norm.weight + k, inside, 0.0)
     await_inputs()
 
-    if conv is not None:
-        history = _load_history(conv, num_seats, n, F)
-    if norm is not None:
-        x = _add_and_norm(x_ptr, norm, factor, k, inside, F)
-    elif F.step == 0:
-        x = tl.load(x_ptr + k, inside, 0.0)
+    x = _add_and_norm(x_ptr, norm, factor, k, inside, F)
     if F.step == 0:
         total = tl.sum(widen(rows) * widen(x), 1)
     else:
-        if norm is not None:  # the pipelined loop reads its operands from memory
-            x_ptr = copies_ptr + program * F.block
-            tl.store(x_ptr + k, x)
-            tl.debug_barrier()
+        x_ptr = copies_ptr + program * F.block  # the pipelined loop reads its operands from memory
+        tl.store(x_ptr + k, x)
+        tl.debug_barrier()
         token = tl.arange(0, 16)
         sums = matrix_products(x_ptr + 0 * token, token == 0, row_ptrs, live, F.depth, F.step)
         total = tl.sum(tl.where(token[:, None] == 0, sums, 0.0), 0)
     if bias_ptr is not None:
         total = add_bias(total, tl.load(bias_ptr + n, live))
-    result = narrow(total, out_ptr.dtype.element_ty)
-    if conv is not None:
-        result = _convolve(result, taps, history, n, F)
-    tl.store(out_ptr + n, result, live)
+    tl.store(out_ptr + n, narrow(total, out_ptr.dtype.element_ty), live)
 
 
 @device_function
@@ -128,42 +111,3 @@ def _add_and_norm(x_ptr, norm, factor, k, inside, F: tl.constexpr):
     tl.store(norm.total + k, total, inside & (tl.program_id(0) == 0))
     tl.store(norm.normed + k, normed, inside & (tl.program_id(0) == 0))
     return normed
-
-
-@device_function
-def _prepare_convolution(conv, num_seats, first, n, F: tl.constexpr):
-    """Returns the taps, and asks for the state."""
-    weight_ptr, state, seats_ptr = conv
-    taps = ()  # type: tuple
-    for tap in tl.static_range(4):
-        taps += (tl.load(weight_ptr + 4 * n + tap, n < F.channels, 0.0),)
-    likely, exists = peek_seat(seats_ptr, 0, num_seats)
-    dense = exists * (state.strides[1] == 1) * (first + F.rows <= F.channels)
-    prefetch_rows(state.ptr + likely * state.strides[0] + first, state.strides[2], 3 * dense, F.rows)
-    return taps
-
-
-@device_function
-def _load_history(conv, num_seats, n, F: tl.constexpr):
-    _, state, seats_ptr = conv
-    seat, _resumed, present, absent = find_seat(seats_ptr, None, 0, num_seats)
-    ptrs, inputs = (), ()  # type: tuple, tuple
-    for age in tl.static_range(3):
-        ptrs += (
-            state.ptr + seat * state.strides[0] + n * state.strides[1] + tl.cast(state.strides[2], tl.int64) * age,
-        )
-        inputs += (tl.load(ptrs[age], present & (n < F.channels), 0.0),)
-    return ptrs, inputs, present, absent
-
-
-@device_function
-def _convolve(newest, taps, history, n, F: tl.constexpr):
-    ptrs, inputs, present, absent = history
-    inputs += (newest,)
-    total = widen(inputs[0]) * widen(taps[0])
-    for tap in tl.static_range(1, 4):
-        total = tl.fma(widen(inputs[tap]), widen(taps[tap]), total)
-    tl.debug_barrier()  # The loads and the stores may be laid out on different threads.
-    for age in tl.static_range(3):
-        tl.store(ptrs[age], inputs[age + 1], present & (n < F.channels))
-    return tl.where(n < F.channels, narrow(tl.where(present, silu(total), absent), newest.dtype), newest)

@@ -75,9 +75,11 @@ class Decoder:
 
 
 def _run_mlp(mlp: Mlp, x: Residual, batch: Batch, following: Layer | None) -> Tensor:
-    """The memory is idle until a token's experts are known, so the router asks for the following layer's weight."""
+    """The memory is idle until a token's experts are known, so the router asks for a weight that is sure to be read."""
     if batch.starts is None and isinstance(mlp, SplitExperts) and x.can_project(gate := mlp.router.linear):
-        upcoming = following.mixer.input.weights[0] if following else None
+        upcoming = mlp.shared_weight
+        if upcoming is None and following is not None:
+            upcoming = following.mixer.input.weights[0]
         logits = x.project(gate, upcoming=upcoming, out_dtype=torch.float32)
         return mlp.apply(x.normed(), *mlp.router.choose(logits))
     return mlp(x.normed(), batch)

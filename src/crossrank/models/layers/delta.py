@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from crossrank import kernels
-from crossrank.kernels.projection import Convolution
 from crossrank.models.batch import Batch, CacheSpec, Form
 from crossrank.models.layers.output import Output
 from crossrank.models.layers.plain import Linear, Norm
@@ -75,9 +74,6 @@ class GatedDelta:
     def _convolved_inputs(self, x: Residual, batch: Batch, state: Tensor) -> tuple[Tensor, ...]:
         """qkv after its convolution, then z, b and a."""
         seats, width = batch.state_seats, sum(self._widths)
-        if batch.starts is None and x.can_project(self.input):
-            whole = x.project(self.input, conv=Convolution(self._conv, state, seats))
-            return whole[:, :width].split_with_sizes(self._widths, dim=1)
         qkv, *others = x.through(self.input)[:, :width].split(self._widths, dim=1)
         if batch.starts is None:
             return kernels.causal_conv_step(qkv, self._conv, state, slots=seats), *others

@@ -100,6 +100,11 @@ class SplitExperts:
     experts: Experts
     shared: Experts | None  # apart only where their format is another, or data mode's sum must be matched
 
+    @functools.cached_property
+    def shared_weight(self) -> Tensor | Weight | None:
+        """A shared expert's gate and up rows."""
+        return (self.shared or self.experts).w13[-1] if self.router.num_shared else None
+
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self.apply(x, *self.router(x))
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from crossrank.kernels import Weight
-from crossrank.kernels.projection import AddedNorm, Convolution, can_project, project
+from crossrank.kernels.projection import AddedNorm, can_project, project
 from crossrank.models.layers.plain import Linear, Norm
 from crossrank.models.shard import Shard
 
@@ -32,7 +32,8 @@ class Residual:
         return self._normed
 
     def through(self, linear: Linear) -> Tensor:
-        return self.project(linear) if self.can_project(linear) else linear(self.normed())
+        """A wide product has many programs, and loses more by repeating the norm than it saves, unless invariant."""
+        return self.project(linear) if linear.invariant and self.can_project(linear) else linear(self.normed())
 
     def can_project(self, linear: Linear) -> bool:
         """The ranks' terms must need no adding up."""
@@ -42,12 +43,7 @@ class Residual:
         return is_whole and can_project(self._partial, linear.weights[0])
 
     def project(
-        self,
-        linear: Linear,
-        *,
-        conv: Convolution | None = None,
-        upcoming: Tensor | Weight | None = None,
-        out_dtype: torch.dtype | None = None,
+        self, linear: Linear, *, upcoming: Tensor | Weight | None = None, out_dtype: torch.dtype | None = None
     ) -> Tensor:
         """The sum, the norm and the product in one launch. `normed` then costs nothing."""
         assert self._partial is not None
@@ -56,5 +52,5 @@ class Residual:
         self._total, self._normed = total, normed
         return project(
             self._partial, linear.weights[0], linear.bias,
-            norm=norm, conv=conv, upcoming=upcoming, out_dtype=out_dtype, invariant=linear.invariant,
+            norm=norm, upcoming=upcoming, out_dtype=out_dtype, invariant=linear.invariant,
         )  # fmt: skip

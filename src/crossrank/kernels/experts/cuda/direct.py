@@ -48,7 +48,8 @@ def _launch_gate_and_up(
 def _launch_down_and_sum(inner: Tensor, w2: Tensor, bias: Tensor | None, choices: Choices, out: Tensor) -> None:
     (ids, weights, first_expert), (num_experts, hidden, width) = choices, w2.shape
     rows, block = _tile(width, 2048)
-    num_early = min(ids.shape[1], 24 // out.itemsize) if width <= block else 0  # as many as 96 registers hold
+    # More than 32 registers of early rows take the multiprocessors' room from the kernel that is still running.
+    num_early = min(ids.shape[1], 8 // out.itemsize) if width <= block else 0
     _down_and_sum[(cdiv(hidden, rows) * len(out),)](
         inner, w2, Strided.of(bias), ids, weights, out, *w2.stride()[:2], ids.stride(0), weights.stride(0),
         out.stride(0), first_expert, E=num_experts, H=hidden, WIDTH=width, TOP_K=ids.shape[1],
