@@ -181,10 +181,11 @@ def _multiplier(keys, values, buffers, queries, outputs, rows, places, scale, HA
     release(keys.ring, 0)
     peak, total = gl.full([ROWS], -3e38, gl.float32, BY_ROW), gl.zeros([ROWS], gl.float32, BY_ROW)
     weights, peak, total, _decay = _softmax(_masked(scores, visible, places, 0, F), peak, total, scale, F)
-    state = gl.full([ROWS, F.size], 0.0, gl.float32, sums_layout(F.size)), _as_operand(weights, q.dtype, F), peak, total
+    no_sums = gl.full([ROWS, F.size], 0.0, gl.float32, sums_layout(F.size))
+    state = no_sums, _as_operand(weights, q.dtype, F), peak, total  # type: tuple
     _await_next_keys(keys, places, 0)
     if F.invariant:
-        no_sums, no_total = state[0], _by_row_of(gl.zeros_like(total), state[0])
+        no_total = _by_row_of(gl.zeros_like(total), no_sums)
         state += ((no_sums, no_total - 3e38, no_total),)
     turn = gl.maximum(num_whole if F.invariant else places.num_steps - num_whole, 1)
     for step in range(1, turn):
@@ -221,7 +222,8 @@ def _step(state, q, keys, values, visible, places, step, scale, F: gl.constexpr)
     # The product reads the operand's registers until here.
     acc, operand, weights = warpgroup_mma_wait(0, [acc, operand, weights])
     release(values.ring, step - 1)
-    operand, rest = _as_operand(weights, q.dtype, F), ()  # type: Any, tuple
+    operand = _as_operand(weights, q.dtype, F)
+    rest = ()  # type: tuple
     if F.invariant:
         folded = state[4]
         if is_new:
