@@ -13,6 +13,7 @@ from crossrank.toolchain.cpu.jit import jit
 from crossrank.toolchain.cpu.vectors import F32, F64, I8, I64, Vector
 from crossrank.toolchain.numba_private import C_CALLABLE, address_of, cgutils
 
+_SHORT_LANES = 16
 _SIGNATURE = types.void(*[types.int64] * 5)
 
 
@@ -40,12 +41,13 @@ def _define(rule: Rule) -> Any:
 
 
 def _emit_fold(builder: Any, rule: Rule, dst: Any, srcs: Any, num_srcs: Any, count: Any, divisor: Any) -> None:
-    """Whole blocks in place, then the rest through copies on the stack, so that one loop body serves both."""
-    lanes = _lanes(rule)
-    fold_blocks = _define_fold_blocks(builder.module, rule)
-    rest = builder.urem(count, I64(lanes))
-    whole = builder.sub(count, rest)
-    builder.call(fold_blocks, [dst, srcs, num_srcs, whole, divisor])
+    """Long blocks and then short ones in place, and the rest through copies on the stack, as one more short block."""
+    whole, lanes = I64(0), _SHORT_LANES
+    for length in sorted({_lanes(rule), lanes}, reverse=True):
+        fold_blocks = _define_fold_blocks(builder.module, rule, length)
+        rest = builder.urem(count, I64(length))
+        first, whole = whole, builder.sub(count, rest)
+        builder.call(fold_blocks, [dst, srcs, num_srcs, first, whole, divisor])
     with builder.if_then(builder.icmp_signed("!=", rest, I64(0))):
         block_bytes = lanes * max(rule.src.itemsize, rule.dst.itemsize)
         blocks = _stack(builder, MAX_SOURCES * block_bytes)
@@ -55,19 +57,19 @@ def _emit_fold(builder: Any, rule: Rule, dst: Any, srcs: Any, num_srcs: Any, cou
             src = _advance(builder, builder.load(_entry(builder, srcs, source.index)), whole, rule.src.itemsize)
             _copy(builder, block, src, rest, rule.src.itemsize)
             builder.store(block, _entry(builder, table, source.index))
-        builder.call(fold_blocks, [blocks, table, num_srcs, I64(lanes), divisor])
+        builder.call(fold_blocks, [blocks, table, num_srcs, I64(0), I64(lanes), divisor])
         _copy(builder, _advance(builder, dst, whole, rule.dst.itemsize), blocks, rest, rule.dst.itemsize)
 
 
-def _define_fold_blocks(module: Any, rule: Rule) -> Any:
-    """The fold for a count that is a multiple of the block."""
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 5), "fold_blocks")
+def _define_fold_blocks(module: Any, rule: Rule, lanes: int) -> Any:
+    """The fold of the elements from `first` to `end`, which are whole blocks of `lanes`."""
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 6), f"fold_blocks_of_{lanes}")
     function.linkage = "internal"
     # Unrolling these wide loops gains no speed and takes several times as long to compile.
     function.attributes.add("noinline")
     function.attributes.add("optsize")
-    dst, srcs, num_srcs, count, divisor = function.args
-    builder, lanes = ir.IRBuilder(function.append_basic_block()), _lanes(rule)
+    dst, srcs, num_srcs, first, end, divisor = function.args
+    builder = ir.IRBuilder(function.append_basic_block())
     # A power of two commutes with every step but a product, a change of format and float16's narrow range.
     scaled = rule.op == "prod" or rule.accum is FLOAT16 or rule.src is not rule.dst
 
@@ -80,9 +82,8 @@ def _define_fold_blocks(module: Any, rule: Rule) -> Any:
         is_exact = rule.accum is rule.src or rule.src.is_fp8 and rule.accum is FLOAT16
         return values if is_exact else rounded(values)
 
-    with cgutils.for_range_slice(builder, I64(0), count, I64(lanes)) as (start, _):
-        first = read(I64(0), start)
-        variable = cgutils.alloca_once_value(builder, first.value)
+    with cgutils.for_range_slice(builder, first, end, I64(lanes)) as (start, _):
+        variable = cgutils.alloca_once_value(builder, read(I64(0), start).value)
         with cgutils.for_range(builder, num_srcs, start=I64(1)) as source:
             acc = _combine(Vector(builder, builder.load(variable)), read(source.index, start), rule)
             builder.store(rounded(acc).value, variable)
