@@ -20,6 +20,7 @@ from support.ranks import send_by_value
 import crossrank as cr
 from crossrank.cli.checked_calls import CheckedCalls
 from crossrank.launch import pool_rank
+from crossrank.runtime.network.engines import ControlStore
 from crossrank.runtime.network.workers import Workers
 
 pytestmark = pytest.mark.fault
@@ -156,6 +157,29 @@ def fail_an_allocation(world):
 
 def test_an_allocation_that_fails_half_way_leaves_no_memory():
     assert disposable.outlast(CPU, 2, fail_an_allocation) == [True, True]
+
+
+def die_while_connecting(world, victim):
+    def publish_and_die(*arguments, publish=ControlStore.set):
+        publish(*arguments)
+        time.sleep(0.2)
+        die()
+
+    before = held_after(world, "two-hosts", total)
+    with mock.patch.object(ControlStore, "set", publish_and_die if world.rank == victim else ControlStore.set):
+        with pytest.raises(cr.Error):
+            total(join(world, "two-hosts", timeout=6))
+    end = time.monotonic() + 6 + 3
+    while disposable.held()[1] > before[1] and time.monotonic() < end:
+        time.sleep(0.1)
+    return disposable.held()[1] <= before[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 3])
+def test_a_death_during_gloos_set_up_keeps_no_thread_past_the_timeout(victim):
+    outcomes = disposable.outlast(CPU, 4, die_while_connecting, victim)
+    assert isinstance(outcomes.pop(victim), cr.PeerLostError) and outcomes == [True] * 3
 
 
 def disagree(group):

@@ -91,7 +91,8 @@ class Gloo:
         kind: Any = dist.ProcessGroupGloo
         with _new_threads_never_preempt():
             device = kind.create_device(hostname=self._address, lazy_init=False)
-        options = torch_private.gloo_options(device, datetime.timedelta(seconds=max(self._control.timeout, 1)))
+        # This limits only the set-up, in which Gloo waits five times as long for a connection, and can't be stopped.
+        options = torch_private.gloo_options(device, datetime.timedelta(seconds=max(self._control.timeout / 5, 1)))
         self._group = kind(self._store, self._control.rank, self._control.size, options)
 
     def move(self, transfer: Transfer) -> None:

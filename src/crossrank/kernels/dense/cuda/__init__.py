@@ -24,7 +24,8 @@ def linear(x: Tensor, weight: Tensor | Storage, bias: Tensor | None, invariant: 
     elif suits_library and library.can_reach(x, weight, out):
         return library.multiply(x, weight.T, out, bias)
     else:
-        tile = tiles.in_order(num_tokens, width, x.itemsize, limits_of(x.device))
+        choose = tiles.in_order if invariant else tiles.for_matrices
+        tile = choose(num_tokens, width, x.itemsize, limits_of(x.device))
         tile = tile._replace(k=min(tile.k, next_power_of_2(max(depth, 64))))
     num_prefetching = tiles.PREFETCHED_BYTES // max(tile.n * depth * x.itemsize, 1) if num_tokens <= 2 else 0
     _linear[(cdiv(width, tile.n) * cdiv(num_tokens, tile.m),)](

@@ -49,6 +49,11 @@ def for_slots(itemsize: int) -> Tile:
     return Tile(16, 16, 512 // itemsize, 1, 3)
 
 
+def for_matrices(num_tokens: int, width: int, itemsize: int, limits: Limits) -> Tile:
+    """Long prompts share one tile, so that no new length stops to compile."""
+    return in_order(num_tokens, width, itemsize, limits) if num_tokens <= 512 else _compact(num_tokens, itemsize)
+
+
 def _compact(num_tokens: int, itemsize: int) -> Tile:
     if num_tokens <= 16:
         return Tile(16, 32, 512 // itemsize, 4, 4)
