@@ -51,6 +51,7 @@ class Internals:
                 if self.island.size < size:
                     self.network = Network(self.control, self.topology, self.island)
                     undo.callback(self.network.close)
+                self.control.finish_forming(mesh.SET_UP)
             except Error as error:
                 self.control.announce(error)
                 raise

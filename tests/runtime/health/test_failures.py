@@ -8,6 +8,7 @@ import select
 import signal
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -188,6 +189,30 @@ def test_a_rank_lost_during_set_up_is_named(backend, layout, victim, messages):
     results, errors = disposable.attempt(backend, 4, lose_a_rank_in_set_up, layout, victim, messages)
     assert list(errors) == [victim], errors
     assert list(results.values()) == [[victim]] * 3
+
+
+def fail_while_a_rank_still_forms(world, layout):
+    """Rank 2 is slow to send to rank 3, which it does last, so ranks 0 and 1 reach their first call well before."""
+    send = Control.send
+
+    def slowly(control, peer, *args, **options):
+        time.sleep(0.1 * (world.rank == 2 and peer == 3))
+        send(control, peer, *args, **options)
+
+    with mock.patch.object(Control, "send", slowly):
+        group = laid_out(world, layout)
+    with group, pytest.raises(cr.MismatchError, match=r"float32\[16\]"):
+        if group.rank == 0:
+            cr.send(ones(group, 8), group, 1)
+        if group.rank == 1:
+            cr.recv(ones(group, 16), group, 0)
+        cr.barrier(group)
+
+
+@only_numba
+@pytest.mark.parametrize("layout", ["shm", "two-hosts"])
+def test_a_first_call_that_fails_leaves_slower_ranks_their_group(ranks, layout):
+    ranks(4, fail_while_a_rank_still_forms, layout)
 
 
 def leave_after_last_call(world, layout, root):

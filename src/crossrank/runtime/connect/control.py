@@ -20,6 +20,7 @@ from crossrank.runtime.health import failures
 
 POLL_SECONDS = 0.02
 _SPIN_SECONDS = 3e-4  # about what it costs to sleep and be woken on a virtual machine
+_STRAGGLER_SECONDS = 0.5  # a lost rank is still named within a second
 _open: "weakref.WeakSet[Control]" = weakref.WeakSet()
 
 
@@ -110,18 +111,30 @@ class Control:
         values = {self.rank: value, **self.receive(others, call, channel=channel, spins=spins)}
         return [values[peer] for peer in ranks]
 
+    def finish_forming(self, call: str) -> None:
+        """Wait for all, twice. A quick rank's first call may fail before a slow one has left the second wait.
+
+        That error is for the slow rank's first call to raise, since only a rank that has its group can regroup.
+        """
+        self.gather(None, call)
+        queues = {peer: self.inbox(peer, "formed") for peer in range(self.size) if peer != self.rank}
+        for peer in queues:
+            self.send(peer, None, channel="formed")
+        self.wait(lambda: [peer for peer, queue in queues.items() if not queue], call, grace=_STRAGGLER_SECONDS)
+
     def inbox(self, peer: int, channel: str) -> "collections.deque[Any]":
         """The messages that have been read and not yet taken."""
         return self._messages.setdefault((peer, channel), collections.deque())
 
-    def wait(self, missing: Callable[[], list[int]], call: str, *, timed: bool = True) -> None:
-        """Read messages until `missing` names no more peers."""
-        patience = failures.Patience(self.rank, call, self.timeout)
+    def wait(self, missing: Callable[[], list[int]], call: str, *, timed: bool = True, grace: float = 0.0) -> None:
+        """Read messages until `missing` names no more peers. No failure ends the first `grace` seconds."""
+        patience, start = failures.Patience(self.rank, call, self.timeout), time.monotonic()
         while True:
             reads = self._num_reads
             if not (peers := missing()):
                 return
-            self.require(missing, call)
+            if time.monotonic() >= start + grace:
+                self.require(missing, call)
             if timed:
                 patience.keep_waiting(peers)
             self.read(POLL_SECONDS, reads)

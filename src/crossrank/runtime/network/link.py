@@ -51,7 +51,6 @@ class Network:
                 courier.run(engine.connect, SET_UP, lambda: others, lambda: others)
                 self._carrier = self._make_carrier()
                 self.no_pieces = self.prepare([], [])
-                control.gather(None, SET_UP)
         except BaseException:
             self.close()
             raise
