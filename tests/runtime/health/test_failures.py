@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import gc
 import logging.handlers
 import os
 import select
@@ -29,10 +30,14 @@ LAYOUTS = ["p2p", "shm", "net", "two-hosts"]
 @contextlib.contextmanager
 def raises_promptly(kind, group, seconds=0.0):
     """Within a second of `seconds`. Afterwards the device must still work."""
+    gc.disable()  # four ranks' full collections take half a second on two cores
     start = time.monotonic()
-    with pytest.raises(kind) as caught:
-        yield caught
-        group.synchronize()
+    try:
+        with pytest.raises(kind) as caught:
+            yield caught
+            group.synchronize()
+    finally:
+        gc.enable()
     slack = 20 if target.triton_on_cpu else 1  # the interpreter takes about that long over one kernel
     assert time.monotonic() - start < seconds + slack
     assert torch.ones(3, device=group.device).sum() == 3
