@@ -14,6 +14,7 @@ from support.tensors import assert_rounded
 
 from crossrank import kernels
 from crossrank.kernels.attention import reference as attention
+from crossrank.kernels.cpu import depthwise, products, tokenwise
 from crossrank.kernels.gating import SWIGLU
 from crossrank.kernels.grouped.reference import grouped_matmul
 from crossrank.toolchain.cpu import tape, threads
@@ -160,6 +161,16 @@ def test_a_forked_child_can_use_threads(set_threads):
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
     assert_same(layer(), expected)
+
+
+@pytest.mark.parametrize("form", [depthwise, tokenwise])
+@pytest.mark.parametrize(("num_tokens", "depth"), [(13, 0), (50, 301), (400, 2080)])
+def test_each_processors_form_of_the_product_works_on_all(monkeypatch, set_threads, form, num_tokens, depth):
+    monkeypatch.setattr(products, "_FASTEST_FORM", form)
+    set_threads(3)
+    torch.manual_seed(0)
+    x, weight = torch.randn(num_tokens, depth).bfloat16(), (torch.randn(67, depth) / 64).bfloat16()
+    assert_rounded(kernels.linear(x, weight, out_dtype=torch.float32), x.float() @ weight.float().T)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ def counts(backend):
 
 
 @each_dtype
-@pytest.mark.parametrize("depth", [72, 1056])
+@pytest.mark.parametrize("depth", [72, 2080])
 def test_linear(backend, dtype, depth):
     make, depth = Tensors(backend, dtype), min(depth, 288) if backend.interpreted else depth
     width = 2200 if backend.device == "cuda" else 70

@@ -27,6 +27,8 @@ STEP_TOKENS = _TILE_VECTORS * LANES
 _DOT_COUNTS = (1, 4, 8) if HAS_AVX512 else (1, 2, 3, 4, 5)
 DOT_TOKENS = _DOT_COUNTS[-1]
 _AHEAD_BYTES = 2048  # 1 and 4 KiB were no faster
+BLOCK = 2 * LANES  # rows of the weight whose results are finished together
+Matrix = tuple[Any, int, int, int, int]  # pointer, row stride, the second half's first row, height, depth
 
 
 def multiply_add(a: Vector, b: Vector, sums: Vector, paired: bool) -> Vector:
@@ -38,7 +40,14 @@ def multiply_add(a: Vector, b: Vector, sums: Vector, paired: bool) -> Vector:
     return Vector(a.builder, a.builder.call(dot, [sums.value, a.bitcast(I32).value, b.bitcast(I32).value]))
 
 
-def _tile_product(paired: bool, in_order: bool = False) -> Any:
+def rows_up_to(first: Place, stride: Any, last: Any, count: int) -> list[Place]:
+    """For intrinsics: `count` rows as words, with row `last` in place of those after it."""
+    builder = first.builder
+    numbers = [builder.select(builder.icmp_signed("<", last, I64(r)), last, I64(r)) for r in range(count)]
+    return [(first + builder.mul(number, stride)).words() for number in numbers]
+
+
+def _tile_product(paired: bool) -> Any:
     """`(c, c_vector, a, a_row, a_step, last_row, b, b_vector, num_vectors, depth, accumulate, ahead, ahead_step)`
 
     For r < TILE_ROWS and each vector v, the lanes at c[v · c_vector + 16r] become, or gain if `accumulate`, the
@@ -49,9 +58,7 @@ def _tile_product(paired: bool, in_order: bool = False) -> Any:
     def emit(c: Place, c_vector: Any, a: Place, a_row: Any, a_step: Any, last_row: Any, *rest: Any) -> None:
         b, b_vector, num_vectors, depth, accumulate, ahead, ahead_step = rest
         builder, zero = c.builder, Vector(c.builder, FLOATS(None))
-        numbers = [I64(r) for r in range(TILE_ROWS)]
-        numbers = [builder.select(builder.icmp_signed("<", last_row, r), last_row, r) for r in numbers]
-        rows = [(a + builder.mul(number, a_row)).words() for number in numbers]
+        rows = rows_up_to(a, a_row, last_row, TILE_ROWS)
 
         def step(vectors: list[Any], k: Any, sums: list[list[Carried]]) -> None:
             columns = [(b + builder.mul(v, b_vector) + builder.mul(k, I64(LANES))).read() for v in vectors]
@@ -66,7 +73,7 @@ def _tile_product(paired: bool, in_order: bool = False) -> Any:
             places = [[c + builder.mul(v, c_vector) + r * LANES for v in vectors] for r in range(TILE_ROWS)]
             sums = [[Carried(zero.unless(Vector(builder, accumulate), p.read())) for p in row] for row in places]
             # The paired instruction is so slow to finish that a lone vector needs a second set of sums.
-            chains = [sums, [[Carried(zero)] for _ in rows]] if paired and count == 1 and not in_order else [sums]
+            chains = [sums, [[Carried(zero)] for _ in rows]] if paired and count == 1 else [sums]
             before = builder.mul(builder.sdiv(first, I64(_TILE_VECTORS)), depth)
             with steps(builder, depth, len(chains)) as k:
                 (ahead + builder.mul(builder.add(before, k), ahead_step)).prefetch()
@@ -88,14 +95,11 @@ def _tile_product(paired: bool, in_order: bool = False) -> Any:
 
 multiply = _tile_product(paired=False)
 multiply_pairs = _tile_product(paired=HAS_BF16_DOT)
-multiply_pairs_in_order = _tile_product(paired=HAS_BF16_DOT, in_order=True)
 
 
 def _dots(out: Place, rows: list[Place], x: Place, x_stride: Any, depth: Any, num_tokens: int, paired: bool) -> None:
     builder = out.builder
-    # More tokens have enough sums to hide the latency with one register for each.
-    pieces = registers if num_tokens > 2 else lambda whole: [whole]
-    sums = [[Carried(pieces(Vector(builder, FLOATS(None)))[0]) for _ in rows] for _ in range(num_tokens)]
+    sums = [[Carried(registers(Vector(builder, FLOATS(None)))[0]) for _ in rows] for _ in range(num_tokens)]
 
     def sweep(first: Place) -> None:
         def step(k: Any, count: Any) -> None:
@@ -104,7 +108,7 @@ def _dots(out: Place, rows: list[Place], x: Place, x_stride: Any, depth: Any, nu
             for place in places:
                 (place.words() + _AHEAD_BYTES // 4).prefetch(read_once=True)
             tokens = [(x + builder.mul(I64(token), x_stride) + k).read() for token in range(num_tokens)]
-            for piece in zip(*map(pieces, weights + tokens), strict=True):
+            for piece in zip(*map(registers, weights + tokens), strict=True):
                 for values, token_sums in zip(piece[len(rows) :], sums, strict=True):
                     for weight, total in zip(piece, token_sums, strict=False):
                         total.set(multiply_add(weight, values, total.get(), paired))
@@ -143,18 +147,15 @@ dots = _dot_product(paired=False)
 dots_of_pairs = _dot_product(paired=HAS_BF16_DOT)
 
 
-def transposed(rows: list[Vector]) -> list[Vector]:
-    """For intrinsics. Each pass exchanges one bit of the row's number with that bit of the lane's."""
+def _transpose(dst: Place, dst_stride: Any, src: Place, src_stride: Any) -> None:
+    """Each pass exchanges one bit of the row's number with that bit of the lane's."""
+    builder = dst.builder
+    rows = [(src + builder.mul(I64(r), src_stride)).read() for r in range(LANES)]
     for bit in 1, 2, 4, 8:
         low = [lane - bit + LANES if lane & bit else lane for lane in range(LANES)]
         high = [lane + LANES if lane & bit else lane + bit for lane in range(LANES)]
         rows = [shuffle(rows[r & ~bit], rows[r | bit], high if r & bit else low) for r in range(LANES)]
-    return rows
-
-
-def _transpose(dst: Place, dst_stride: Any, src: Place, src_stride: Any) -> None:
-    builder = dst.builder
-    for r, row in enumerate(transposed([(src + builder.mul(I64(r), src_stride)).read() for r in range(LANES)])):
+    for r, row in enumerate(rows):
         (dst + builder.mul(I64(r), dst_stride)).write(row)
 
 

@@ -21,6 +21,7 @@ FLOATS = ir.VectorType(F32, LANES)
 _FEATURES = cpu_features()
 HAS_AVX512 = "+avx512bw" in _FEATURES and "+avx512vl" in _FEATURES
 HAS_BF16_DOT = HAS_AVX512 and "+avx512bf16" in _FEATURES
+REGISTER_LANES = LANES if HAS_AVX512 else LANES // 2
 
 
 class _Lanes(types.Type):
@@ -79,8 +80,7 @@ def shuffle(a: Vector, b: Vector, lanes: list[int]) -> Vector:
 
 def registers(x: Vector) -> list[Vector]:
     """For intrinsics: the vector in one piece with AVX-512, and in two without."""
-    width = LANES if HAS_AVX512 else LANES // 2
-    return [shuffle(x, x, list(range(start, start + width))) for start in range(0, LANES, width)]
+    return [shuffle(x, x, list(range(start, start + REGISTER_LANES))) for start in range(0, LANES, REGISTER_LANES)]
 
 
 def fold_halves(x: Vector, join: Callable[[Vector, Vector], Vector], lanes: int) -> Vector:
