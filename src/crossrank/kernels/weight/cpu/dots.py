@@ -16,9 +16,17 @@ WIDTH = LANES if HAS_WIDE_VNNI else LANES // 2  # lanes of one instruction
 MOST_ADDS = {"int8": 8, "int4": 8, "mxfp4": 4}  # 16 bits hold 16 products of 127 and 15, or 8 of 127 and 24
 
 
-def signed_offset(format: str) -> int:
-    """What a `Sum` takes off each code. Without VNNI, pairs of products of whole bytes would saturate."""
-    return 128 if format == "int8" and not HAS_VNNI else 0
+def operand_bytes(format: str) -> int:
+    """Without VNNI, pairs of products of whole bytes would saturate, so those are multiplied in 16 bits."""
+    return 2 if format == "int8" and not HAS_VNNI else 1
+
+
+def operands(codes: Vector, format: str) -> list[Vector]:
+    """Of four codes to a word: those, or as 16 bits the first and third, and then the second and fourth."""
+    if operand_bytes(format) == 1:
+        return [codes]
+    pairs = _split(codes, I16)
+    return [pairs & 0xFF, pairs >> 8]
 
 
 def pieces(whole: Vector) -> list[Vector]:
@@ -33,32 +41,40 @@ class Sum:
     """In WIDTH lanes. Without VNNI, products of small codes are added in 16 bits until `settle`."""
 
     def __init__(self, start: Vector, format: str) -> None:
-        self._wide, self._format = Carried(start), format
+        self._wide, self._takes_pairs = Carried(start), operand_bytes(format) == 2
         self._zeros = Vector(start.builder, ir.VectorType(I16, 2 * WIDTH)(None))
         self._narrow = Carried(self._zeros)
 
     def add(self, codes: Vector, x: Vector) -> None:
-        """Unsigned codes and signed activations, four to a word."""
+        """Unsigned `operands` and signed activations, in the same order."""
         if HAS_VNNI:
-            return self._wide.set(_call(f"avx512.vpdpbusd.{32 * WIDTH}", I32, self._wide.get(), codes, x))
-        codes, x = (
-            Vector(each.builder, each.builder.bitcast(each.value, ir.VectorType(I8, 32))) for each in (codes, x)
-        )
-        if not signed_offset(self._format):
-            return self._narrow.set(self._narrow.get() + _call("avx2.pmadd.ub.sw", I16, codes, x))
-        signed = codes.binary("xor", -128)
-        codes, x = _call("avx2.psign.b", I8, signed, signed), _call("avx2.psign.b", I8, x, signed)
-        self._widen(_call("avx2.pmadd.ub.sw", I16, codes, x))
+            self._wide.set(_call(f"avx512.vpdpbusd.{32 * WIDTH}", I32, self._wide.get(), codes, x))
+        elif self._takes_pairs:
+            self._add_pairs(codes, _split(x, I16))
+        else:
+            pairs = _call("avx2.pmadd.ub.sw", I16, _split(codes, I8), _split(x, I8))
+            self._narrow.set(_pinned(self._narrow.get() + pairs))
 
     def settle(self) -> Vector:
         """The sum so far. It is due after `MOST_ADDS` of `add`."""
-        if not (HAS_VNNI or signed_offset(self._format)):
-            self._widen(self._narrow.get())
+        if not (HAS_VNNI or self._takes_pairs):
+            self._add_pairs(self._narrow.get(), self._zeros.splat(1))
             self._narrow.set(self._zeros)
         return self._wide.get()
 
-    def _widen(self, pairs: Vector) -> None:
-        self._wide.set(self._wide.get() + _call("avx2.pmadd.wd", I32, pairs, pairs.splat(1)))
+    def _add_pairs(self, a: Vector, b: Vector) -> None:
+        self._wide.set(_pinned(self._wide.get() + _call("avx2.pmadd.wd", I32, a, b)))
+
+
+def _pinned(total: Vector) -> Vector:
+    """Through an empty instruction, or LLVM would regroup integer sums into trees, and run out of registers."""
+    signature = ir.FunctionType(total.value.type, [total.value.type])
+    return Vector(total.builder, total.builder.asm(signature, "", "=x,0", [total.value], side_effect=True))
+
+
+def _split(words: Vector, element: Any) -> Vector:
+    narrower = ir.VectorType(element, 32 * words.lanes // element.width)
+    return Vector(words.builder, words.builder.bitcast(words.value, narrower))
 
 
 def _call(name: str, element: Any, *operands: Vector) -> Vector:

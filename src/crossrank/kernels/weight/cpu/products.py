@@ -55,11 +55,11 @@ def multiply(
     format, _, _, has_zeros = weight.codes.scheme
     num_experts, (height, depth) = len(weight.codes.data), weight.shape[-2:]
     rounded = dots.HAS_INTEGER_DOT and weight.quantize_activations and format != "fp8" and not is_float32(x.tagged)
-    factor = None if not rounded else -1 if has_zeros else dots.signed_offset(format) - USUAL_ZERO[format]
+    number_bytes, factor = dots.operand_bytes(format) if rounded else 4, -1 if has_zeros else -USUAL_ZERO[format]
     if row_to_slot:
-        staged = stage(x, Groups(groups.num_rows // top_k), 1, depth, factor)
+        staged = stage(x, Groups(groups.num_rows // top_k), 1, depth, number_bytes, factor)
     else:
-        staged = stage(x, groups, num_experts, depth, factor)
+        staged = stage(x, groups, num_experts, depth, number_bytes, factor)
     batch = max(min(_STAGED_BYTES // staged.pitch, _MOST_TOKENS) // TOKENS, 4) * TOKENS
     num_parts = threads.num_parts(height * depth * groups.num_rows // 2)
     threads.run(

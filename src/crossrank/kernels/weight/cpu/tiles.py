@@ -6,9 +6,8 @@ A token's sums are the same whichever tokens are beside it.
 import itertools
 from typing import Any
 
-from crossrank.kernels.weight.cpu import dots
+from crossrank.kernels.weight.cpu import dots, staging
 from crossrank.kernels.weight.cpu.decoders import Decoder
-from crossrank.kernels.weight.cpu.staging import FLOAT_BYTES, ROUNDED_BYTES
 from crossrank.numerics.pointers import Place, procedure
 from crossrank.numerics.quantized import CHUNK
 from crossrank.toolchain.cpu.loops import Carried, steps
@@ -57,29 +56,21 @@ def _rounded_sums(
     builder: Any, decoder: Decoder, chunks: list[Any], zeros: list[Any], xs: list[Any]
 ) -> list[list[Vector]]:
     """[token][panel]. The sums start from the zero point's term, which staging has prepared."""
-    sums = []
+    sums, size = [], dots.operand_bytes(decoder.format)
     for x in xs:
-        term, offset = _broadcast(builder, x, CHUNK + 4, I32), dots.signed_offset(decoder.format)
-        starts = (term if zero is None else term * (zero - offset) for zero in zeros)
+        term = _broadcast(builder, x, staging.TERM, I32)
+        starts = (term if zero is None else term * zero for zero in zeros)
         sums.append([[dots.Sum(piece, decoder.format) for piece in dots.pieces(start)] for start in starts])
 
-    def add_two_quads(first: Any) -> None:
-        eights = [builder.add(chunk, builder.mul(first, I64(decoder.chunk_bytes // _QUADS))) for chunk in chunks]
-        for quad in range(2):
-            codes = [piece for eight in eights for piece in dots.pieces(decoder.quad(builder, eight, quad))]
+    for quad in range(_QUADS):
+        codes = [piece for chunk in chunks for piece in dots.pieces(decoder.quad(builder, chunk, quad))]
+        for part, operands in enumerate(zip(*(dots.operands(each, decoder.format) for each in codes), strict=True)):
             for x, token_sums in zip(xs, sums, strict=True):
-                word = _broadcast(builder, builder.add(x, builder.mul(first, I64(4))), 4 * quad, I32, dots.WIDTH)
-                for piece, total in zip(codes, itertools.chain(*token_sums), strict=True):
-                    total.add(piece, word)
-
-    for start in range(0, _QUADS, span := dots.MOST_ADDS[decoder.format]):
-        if dots.HAS_VNNI or len(xs) == 1:
-            for first in range(start, start + span, 2):
-                add_two_quads(I64(first))
-        else:  # unrolled, LLVM would load all the operands first, and spill them
-            with steps(builder, I64(span), 2) as first:
-                add_two_quads(builder.add(first, I64(start)))
-        totals = [[dots.joined([piece.settle() for piece in each]) for each in token] for token in sums]
+                word = _broadcast(builder, x, staging.NUMBERS + 4 * (size * quad + part), I32, dots.WIDTH)
+                for operand, total in zip(operands, itertools.chain(*token_sums), strict=True):
+                    total.add(operand, word)
+        if (quad + 1) % dots.MOST_ADDS[decoder.format] == 0:
+            totals = [[dots.joined([piece.settle() for piece in each]) for each in token] for token in sums]
     return [[total.cast("sitofp", F32) for total in token] for token in totals]
 
 
@@ -103,6 +94,7 @@ def _sweep(out: Place, panels: list[_Panel], xs: list[Any], depth: tuple[Any, An
     builder, decoder, (num_chunks, block_chunks) = out.builder, panels[0].decoder, depth
     totals = [[Carried(Vector(builder, FLOATS(None))) for _ in panels] for _ in xs]
     block, block_end = cgutils.alloca_once_value(builder, I64(0)), cgutils.alloca_once_value(builder, block_chunks)
+    staged_bytes = staging.chunk_bytes(dots.operand_bytes(decoder.format) if rounded else 4)
     with steps(builder, num_chunks, 1) as index:
         is_next = builder.icmp_signed("==", index, builder.load(block_end))
         builder.store(builder.add(builder.load(block), builder.zext(is_next, I64)), block)
@@ -116,11 +108,11 @@ def _sweep(out: Place, panels: list[_Panel], xs: list[Any], depth: tuple[Any, An
                 )
             for line in range(0, decoder.chunk_bytes, 64) if len(xs) < TOKENS else ():
                 _prefetch(builder, builder.add(chunk, I64(_AHEAD_BYTES + line)), read_once=True)
-        tokens = [builder.add(x, builder.mul(index, I64(ROUNDED_BYTES if rounded else FLOAT_BYTES))) for x in xs]
+        tokens = [builder.add(x, builder.mul(index, I64(staged_bytes))) for x in xs]
         sums = (_rounded_sums if rounded else _float_sums)(builder, decoder, chunks, list(zeros), tokens)
         for token, token_sums, token_totals in zip(tokens, sums, totals, strict=True):
             for scale, partial, total in zip(scales, token_sums, token_totals, strict=True):
-                factor = scale * _broadcast(builder, token, CHUNK, F32) if rounded else scale
+                factor = scale * _broadcast(builder, token, staging.SCALE, F32) if rounded else scale
                 total.set(partial.call("fmuladd", factor, total.get()))
     for number, token_totals in enumerate(totals):
         for place, total in enumerate(token_totals):
