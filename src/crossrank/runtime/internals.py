@@ -51,7 +51,8 @@ class Internals:
                 if self.island.size < size:
                     self.network = Network(self.control, self.topology, self.island)
                     undo.callback(self.network.close)
-                self.control.finish_forming(mesh.SET_UP)
+                with self.island.health.guard(mesh.SET_UP):
+                    self.control.finish_forming(mesh.SET_UP)
             except Error as error:
                 self.control.announce(error)
                 raise

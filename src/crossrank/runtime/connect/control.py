@@ -120,21 +120,27 @@ class Control:
         queues = {peer: self.inbox(peer, "formed") for peer in range(self.size) if peer != self.rank}
         for peer in queues:
             self.send(peer, None, channel="formed")
-        self.wait(lambda: [peer for peer, queue in queues.items() if not queue], call, grace=_STRAGGLER_SECONDS)
+        try:
+            self.wait(lambda: [peer for peer, queue in queues.items() if not queue], call)
+        except Error:
+            until = time.monotonic() + _STRAGGLER_SECONDS
+            while not all(queues.values()) and time.monotonic() < until:
+                self.read(POLL_SECONDS)
+            if not all(queues.values()):
+                raise
 
     def inbox(self, peer: int, channel: str) -> "collections.deque[Any]":
         """The messages that have been read and not yet taken."""
         return self._messages.setdefault((peer, channel), collections.deque())
 
-    def wait(self, missing: Callable[[], list[int]], call: str, *, timed: bool = True, grace: float = 0.0) -> None:
-        """Read messages until `missing` names no more peers. No failure ends the first `grace` seconds."""
-        patience, start = failures.Patience(self.rank, call, self.timeout), time.monotonic()
+    def wait(self, missing: Callable[[], list[int]], call: str, *, timed: bool = True) -> None:
+        """Read messages until `missing` names no more peers."""
+        patience = failures.Patience(self.rank, call, self.timeout)
         while True:
             reads = self._num_reads
             if not (peers := missing()):
                 return
-            if time.monotonic() >= start + grace:
-                self.require(missing, call)
+            self.require(missing, call)
             if timed:
                 patience.keep_waiting(peers)
             self.read(POLL_SECONDS, reads)
