@@ -117,16 +117,14 @@ class Control:
         That error is for the slow rank's first call to raise, since only a rank that has its group can regroup.
         """
         self.gather(None, call)
-        queues = {peer: self.inbox(peer, "formed") for peer in range(self.size) if peer != self.rank}
-        for peer in queues:
-            self.send(peer, None, channel="formed")
         try:
-            self.wait(lambda: [peer for peer, queue in queues.items() if not queue], call)
+            self.gather(None, call, channel="formed")
         except Error:
+            queues = [self.inbox(peer, "formed") for peer in range(self.size) if peer != self.rank]
             until = time.monotonic() + _STRAGGLER_SECONDS
-            while not all(queues.values()) and time.monotonic() < until:
+            while not all(queues) and time.monotonic() < until:
                 self.read(POLL_SECONDS)
-            if not all(queues.values()):
+            if not all(queues):
                 raise
 
     def inbox(self, peer: int, channel: str) -> "collections.deque[Any]":
