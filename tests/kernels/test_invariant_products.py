@@ -43,6 +43,19 @@ def test_linear_with_a_quantised_weight(backend, format):
         assert torch.equal(part, whole[-count:, 100:150]), count
 
 
+def test_a_few_tokens_experts_equal_a_batchs(backend):
+    """Unused slots and other ranks' experts add nothing, whatever their weights."""
+    make, (hidden, width) = Tensors(backend), (1000, 328) if backend.device == "cuda" else (24, 16)
+    w13, w2 = make.normal(64, 2 * width, hidden, scale=hidden**-0.5), make.normal(64, hidden, width, scale=width**-0.5)
+    options = {"first_expert": 8, "down_bias": make.normal(64, hidden), "invariant": True}
+    for top_k, count in (1, 5), (6, 2), (8, 4), (16, 1):
+        x, ids = make.normal(33, hidden), make.integers(4, 14, 33, top_k)
+        shares = make.normal(33, top_k, dtype=torch.float32).masked_fill(ids < 8, torch.nan)
+        whole = kernels.routed_experts(x, w13, w2, ids, shares, **options)
+        few = kernels.routed_experts(x[:count], w13, w2, padded(ids[:count]), padded(shares[:count]), **options)
+        assert torch.equal(few, whole[:count]), top_k
+
+
 def test_routing_and_experts_equal_their_separate_steps(backend):
     make, (hidden, width) = Tensors(backend), (1024, 256) if backend.device == "cuda" else (96, 40)
     x, gate = make.normal(counts(backend)[-1], hidden), make.normal(5, hidden, scale=hidden**-0.5)

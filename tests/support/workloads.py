@@ -21,7 +21,7 @@ from crossrank.ep import ExpertParallel, Placement
 from crossrank.kernels import routes
 from crossrank.kernels.dense.cuda import library
 from crossrank.kernels.lookup import look_up
-from crossrank.kernels.projection import AddedNorm, project
+from crossrank.kernels.projection import AddedNorm, can_project, project
 from crossrank.models.batch import Capacity
 from crossrank.models.loading.tensors import RandomTensors
 from crossrank.models.loading.weights import Weights
@@ -165,14 +165,16 @@ def specialised():
 
 def one_token():
     """The invariant forms, which Qwen doesn't launch, and the longest rows."""
-    for dtype, depth, invariant in (BF16, 2048, True), (torch.float32, 2048, True), (torch.float32, 8192, False):
-        x, weight = torch.empty(1, depth, dtype=dtype), torch.empty(4096, depth, dtype=dtype)
-        norm = AddedNorm(x, x[0], 1e-6, 1.0, x, x)
-        project(x, weight, norm=norm, upcoming=weight, invariant=invariant)
-        project(x, weight[:128], norm=norm, upcoming=weight, out_dtype=torch.float32, invariant=invariant)
-        if invariant:
-            w13, w2 = torch.empty(2, 1536, depth, dtype=dtype), torch.empty(2, depth, 768, dtype=dtype)
-            kernels.routed_experts(x, w13, w2, torch.zeros(1, 8).int(), torch.zeros(1, 8), invariant=True)
+    for dtype, depth, invariant in (BF16, 2048, True), (BF16, 4096, True), (torch.float32, 8192, False):
+        x, weight = torch.empty(1, depth, dtype=dtype), torch.empty(2048, depth, dtype=dtype)
+        options = {"norm": AddedNorm(x, x[0], 1e-6, 1.0, x, x), "upcoming": weight, "invariant": invariant}
+        if can_project(x, weight[:128], invariant):
+            project(x, weight[:128], out_dtype=torch.float32, **options)
+        if not invariant:
+            project(x, weight, **options)
+    for dtype, top_k in (BF16, 8), (torch.float32, 16):
+        x, w13, w2 = (torch.empty(shape, dtype=dtype) for shape in ((1, 2048), (2, 1536, 2048), (2, 2048, 768)))
+        kernels.routed_experts(x, w13, w2, torch.zeros(1, top_k).int(), torch.zeros(1, top_k), invariant=True)
 
 
 def quantized_products():

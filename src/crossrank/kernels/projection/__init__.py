@@ -1,4 +1,4 @@
-"""One token's product with a model's weight, joined with the norm before it. It is private, and only for GPUs.
+"""One token's product with a model's weight, joined with any norm before it. It is private, and only for GPUs.
 
 A launch costs such a step about as much as reading 5 MB, so this does in one what `add_rms_norm` and `linear` do in
 two. Those define it, roundings included. It reads the weights before the kernels ahead of it have ended, so none of
@@ -27,10 +27,12 @@ class AddedNorm(NamedTuple):
     normed: Tensor
 
 
-def can_project(x: Tensor, weight: Tensor | Weight) -> bool:
+def can_project(x: Tensor, weight: Tensor | Weight, invariant: bool = False) -> bool:
     if not (target.uses_triton(x.device) and isinstance(weight, Tensor) and weight.numel()):
         return False
-    return x.shape == (1, weight.shape[1]) and x.shape[1] <= _LONGEST_ROW and x.stride(1) == weight.stride(1) == 1
+    if not (x.shape == (1, weight.shape[1]) and x.shape[1] <= _LONGEST_ROW and x.stride(1) == weight.stride(1) == 1):
+        return False
+    return not invariant or target.implementation(__name__, x.device).fits_in_order(weight)
 
 
 def project(
@@ -38,14 +40,14 @@ def project(
     weight: Tensor | Weight,
     bias: Tensor | None = None,
     *,
-    norm: AddedNorm,
+    norm: AddedNorm | None = None,
     upcoming: Tensor | Weight | None = None,
     out_dtype: torch.dtype | None = None,
     invariant: bool = False,
 ) -> Tensor:
     """norm(x) · weightᵀ + bias. Part of an `upcoming` weight is brought into L2, while small kernels run."""
-    if not can_project(x, weight):
-        raise ValueError(f"project takes one token on a GPU, and a plain weight of at most {_LONGEST_ROW} columns")
+    if not can_project(x, weight, invariant):
+        raise ValueError("project takes one token on a GPU, and a plain weight whose rows its programs can hold")
     height = len(weight)
     out = x.new_empty(1, height + -height % 16, dtype=out_dtype)[:, :height]  # else its readers' loads are scalar
     if isinstance(upcoming, Weight):

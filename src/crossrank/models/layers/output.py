@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from crossrank.kernels.projection import can_project, project
 from crossrank.kernels.weight.matrix import Matrix
 from crossrank.models.layers.plain import Linear
 from crossrank.models.loading.weights import Weights
@@ -24,4 +25,7 @@ class Output:
     def __call__(self, x: Tensor) -> Tensor:
         if not self._shard.invariant:
             return self.linear(x)
-        return self._shard.join(self.linear(self._shard.join(x, self._depth)), self._height)
+        x, [weight] = self._shard.join(x, self._depth), self.linear.weights
+        if can_project(x, weight, invariant=True):  # the weight then arrives while the mixer's small kernels run
+            return self._shard.join(project(x, weight, self.linear.bias, invariant=True), self._height)
+        return self._shard.join(self.linear(x), self._height)

@@ -40,7 +40,7 @@ class Residual:
         if self._partial is None or self._normed is not None or not linear.is_one_product:
             return False
         is_whole = self._shard.num_parts == 1 or self._shard.invariant
-        return is_whole and can_project(self._partial, linear.weights[0])
+        return is_whole and can_project(self._partial, linear.weights[0], linear.invariant)
 
     def project(
         self, linear: Linear, *, upcoming: Tensor | Weight | None = None, out_dtype: torch.dtype | None = None

@@ -18,7 +18,6 @@ class Tile(NamedTuple):
 
 # Of the weight, fetched while the previous kernel still runs. More than this delays that kernel by more than it saves.
 PREFETCHED_BYTES = 4 << 20
-PREFETCHED_IN_ORDER = 6 << 20  # an invariant product of one token has few programs, so it waits longer for memory
 
 
 def suits_vectors(num_tokens: int, width: int, depth: int) -> bool:
@@ -44,9 +43,14 @@ def for_whole_rows(height: int, block: int, itemsize: int, limits: Limits) -> Ti
     return Tile(1, rows, block, 8 if rows * block > 2048 else 4)
 
 
-def for_slots(itemsize: int) -> Tile:
-    """For one token's experts in order: narrow, so that the programs share out evenly."""
-    return Tile(16, 16, 512 // itemsize, 1, 3)
+def for_whole_rows_in_order(block: int) -> Tile:
+    """Each warp does all the adding, so there are just enough of them to load the rows in time."""
+    return Tile(1, 16, block, 4 if block > 2048 else 2)
+
+
+def for_slots(itemsize: int) -> tuple[Tile, Tile]:
+    """For the two products of a few tokens' experts: narrow, so that the programs share out evenly."""
+    return Tile(16, 32, 512 // itemsize, 2, 3), Tile(8, 16, 512 // itemsize, 1, 3)
 
 
 def for_matrices(num_tokens: int, width: int, itemsize: int, limits: Limits) -> Tile:

@@ -9,7 +9,7 @@ from torch import Tensor
 from crossrank.kernels.cuda import await_inputs, launch_options, tile_place, tiling
 from crossrank.kernels.cuda.schedule import plan
 from crossrank.kernels.experts.cuda.direct import direct_experts
-from crossrank.kernels.experts.cuda.ordered import ordered_experts
+from crossrank.kernels.experts.cuda.ordered import MOST_SLOTS, ordered_experts
 from crossrank.kernels.grouped.cuda import multiply, tile_rows
 from crossrank.kernels.permute.cuda import combine_rows, expert_index
 from crossrank.kernels.weight.cuda.matrices import decoded
@@ -20,13 +20,16 @@ def routed_experts(
     x: Tensor, w13: Tensor | Storage, w2: Tensor | Storage, ids: Tensor, weights: Tensor, first_expert: int,
     b13: Tensor | None, b2: Tensor | None, gating: Sequence[float], invariant: bool, out: Tensor,
 ) -> None:  # fmt: skip
-    if invariant and len(x) == 1 and isinstance(w13, Tensor) and isinstance(w2, Tensor) and w2.shape[2]:
+    (num_tokens, top_k), (num_experts, _, width) = ids.shape, w2.shape
+    # Without a sort, the weights of about slots² / 2E experts are read again; sorting costs as much as 8 of them.
+    is_few = (num_tokens == 1 or ids.numel() ** 2 <= 16 * num_experts) and width > 0
+    # Multiply-adds are quicker for one token, and where its slots would leave gaps in a matrix tile.
+    suits_matrices = invariant or (num_tokens > 1 and top_k.bit_count() == 1)
+    if is_few and suits_matrices and 0 < top_k <= MOST_SLOTS and isinstance(w13, Tensor) and isinstance(w2, Tensor):
         return ordered_experts(x, w13, w2, ids, weights, first_expert, b13, b2, gating, out)
     if invariant:
         return grouped_experts(x, decoded(w13), decoded(w2), ids, weights, first_expert, b13, b2, gating, out)
-    # Direct reading repeats the weights of about slots² / 2E experts; sorting costs as much as 8 of them.
-    is_direct = (len(x) == 1 or ids.numel() ** 2 <= 16 * w2.shape[0]) and w2.shape[2] > 0
-    (direct_experts if is_direct else grouped_experts)(x, w13, w2, ids, weights, first_expert, b13, b2, gating, out)
+    (direct_experts if is_few else grouped_experts)(x, w13, w2, ids, weights, first_expert, b13, b2, gating, out)
 
 
 def grouped_experts(
