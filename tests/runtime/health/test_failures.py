@@ -315,6 +315,10 @@ def test_a_stall_in_the_middle_of_a_call_names_no_rank_that_only_waits(backend):
 def interrupt(world, layout, call):
     group = laid_out(world, layout)
     warm(group)
+    if call == "recv":  # a Ctrl-C while its kernel compiles would end no wait, and leave the group open
+        if group.rank in (0, 3):
+            cr.send(ones(group), group, 0) if group.rank else cr.recv(ones(group), group, 3)
+        group.synchronize(), line_up(world)
     if group.rank == 1 and call == "in Gloo":
         only_begin_an_all_reduce(group)
     if group.rank == 0:
