@@ -28,7 +28,7 @@ def assert_as_reference(out, *args, first_expert=0):
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("num_tokens", "top_k", "num_experts"), [(1, 9, 12), (2, 2, 16), (3, 4, 9), (9, 3, 5), (150, 2, 3)]
+    ("num_tokens", "top_k", "num_experts"), [(1, 9, 12), (2, 2, 16), (2, 3, 16), (3, 4, 9), (9, 3, 5), (150, 2, 3)]
 )
 def test_routed_experts_at_odd_sizes(backend, dtype, num_tokens, top_k, num_experts):
     make = Tensors(backend, dtype)
